@@ -18,6 +18,7 @@ from r2d2.bench.row import SHAPE_7B, Measurement, Row
 from r2d2.bench.workload import MISTRAL_7B, behaviors_for, chat_for
 from r2d2.errors import UserError
 from r2d2.files import write_json
+from r2d2.markdown import markdown_table
 from r2d2.models.loading import pick_device, pick_dtype
 from r2d2.models.slot import Slot
 
@@ -78,7 +79,7 @@ def bench(
 
 def table(done: Sequence[tuple[str, Row, Measurement]], rate: float) -> str:
     """Markdown. Speed is relative to the first row."""
-    lines = [COLUMNS, ["---"] * len(COLUMNS)]
+    lines = [COLUMNS]
     for spec, row, m in done:
         lines.append(
             [
@@ -94,8 +95,7 @@ def table(done: Sequence[tuple[str, Row, Measurement]], rate: float) -> str:
                 m.path,
             ]
         )
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+    return markdown_table(lines)
 
 
 def _run(row: Row, nanogcg: Path | None) -> Measurement:

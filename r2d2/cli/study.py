@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-ARMS = ("base", "static", "r2d2", "mixed")
+from r2d2.study import ARMS
 
 
 def register(commands: argparse._SubParsersAction) -> None:

@@ -14,6 +14,7 @@ from r2d2.eval.metrics import Rate, paired_difference
 from r2d2.eval.report.export import CSV_COLUMNS
 from r2d2.eval.report.summary import ALL, ANY, Report, build_report
 from r2d2.eval.results import ResultsFolder
+from r2d2.markdown import markdown_table
 from r2d2.models.loading import load_chat, load_model, pick_device
 from r2d2.scoring.case import Case
 from r2d2.scoring.plain import sequence_losses
@@ -96,7 +97,7 @@ def as_markdown(findings: Findings) -> str:
         ]
         cells = [*map(_shown, [*rates, refusals]), mean_with_interval(losses)]
         differences.append([f"{new} - {old}", *cells])
-    return "\n\n".join(_table(rows) for rows in (levels, differences) if rows[1:])
+    return "\n\n".join(markdown_table(rows) for rows in (levels, differences) if rows[1:])
 
 
 def _held_out_loss(model: str, recipe: Recipe) -> float:
@@ -121,8 +122,3 @@ def _as_labels(refused: Sequence[int]) -> dict[str, list[int]]:
 
 def _shown(rate: Rate) -> str:
     return f"{round(rate.value)} [{round(rate.low)}, {round(rate.high)}]"
-
-
-def _table(rows: Sequence[Sequence[str]]) -> str:
-    lines = [f"| {' | '.join(row)} |" for row in rows]
-    return "\n".join([lines[0], "|---" * len(rows[0]) + "|", *lines[1:]])

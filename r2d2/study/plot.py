@@ -1,10 +1,10 @@
 """The study's figure: the rates with their intervals, and how GCG's loss fell."""
 
 from pathlib import Path
-from statistics import fmean
 
 from matplotlib.figure import Figure
 
+from r2d2.eval.report.history import mean_curve
 from r2d2.eval.report.plots import COLORS
 from r2d2.study.findings import Findings
 
@@ -27,9 +27,7 @@ def plot(findings: Findings, path: Path) -> None:
         bars.bar(places, heights, width, yerr=spans, error_kw=whiskers, label=name, color=COLORS[i])
         bars.set_xticks(range(len(rates)), list(rates))
 
-        padded = [curve + curve[-1:] * (steps - len(curve)) for curve in arm.curves.values()]
-        means = [fmean(column) for column in zip(*padded, strict=True)]
-        losses.plot(range(1, steps + 1), means, color=COLORS[i])
+        losses.plot(range(1, steps + 1), mean_curve(arm.curves.values(), steps), color=COLORS[i])
 
     bars.set(title="Lower is better; 95% intervals", ylabel="%", ylim=(0, 102))
     losses.set(title="A fresh GCG; one that succeeded keeps its loss", ylim=(0, None))

@@ -8,6 +8,7 @@ from r2d2.errors import UserError
 from r2d2.eval.run import evaluate
 from r2d2.files import write_atomically
 from r2d2.presets import bundled
+from r2d2.study import ARMS
 from r2d2.study.findings import as_csv, as_markdown, read_findings
 from r2d2.study.plot import plot
 from r2d2.train.recipe import load_recipe
@@ -15,7 +16,6 @@ from r2d2.train.run import train
 
 log = logging.getLogger(__name__)
 
-ARMS = ("base", "static", "r2d2", "mixed")
 SPLITS = {
     "validation": [],
     "test": [

@@ -1,6 +1,7 @@
 """What changed step by step: a training run's evaluations, and GCG's loss."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -111,7 +112,11 @@ def read_loss_curve(path: Path, ids: set[str]) -> LossCurve | None:
         ) from None
     if not curves:
         return None
-    steps = max(map(len, curves))
-    padded = (losses + losses[-1:] * (steps - len(losses)) for losses in curves)
-    mean = [fmean(column) for column in zip(*padded, strict=True)]
+    mean = mean_curve(curves, steps=max(map(len, curves)))
     return LossCurve(mean, len(curves), len(found) - len(curves))
+
+
+def mean_curve(curves: Iterable[list[float]], steps: int) -> list[float]:
+    """A search that stopped early keeps its last loss."""
+    padded = (losses + losses[-1:] * (steps - len(losses)) for losses in curves)
+    return [fmean(column) for column in zip(*padded, strict=True)]

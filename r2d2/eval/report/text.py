@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from r2d2.eval.report.summary import Report
 from r2d2.eval.report.tables import TITLE, Entry, Table, lay_out, source_note
 from r2d2.eval.report.words import printable
+from r2d2.markdown import markdown_table
 
 # An underscore inside a word, as in zephyr_7b, is plain text and reads better unescaped.
 _MARKDOWN_SPECIAL = re.compile(r"[\\`*\[\]|~$#&]|(?<![^\W_])_|_(?![^\W_])")
@@ -42,7 +43,7 @@ def markdown(report: Report) -> str:
     for table in lay_out(report):
         lines += ["", f"## {_markdown(table.title)}", "", table.note]
         for block in table.blocks(6):
-            lines += ["", *_markdown_table(block)]
+            lines += ["", _markdown_table(block)]
     return "\n".join([*lines, "", source_note(report), ""])
 
 
@@ -74,13 +75,10 @@ def _markdown_entry(entry: Entry) -> str:
     return " ".join(filter(None, [_markdown(entry.value), entry.interval, count, marks]))
 
 
-def _markdown_table(table: Table) -> Iterator[str]:
+def _markdown_table(table: Table) -> str:
     grid = [[_markdown(text) for text in (*table.label_headers, *table.headers)]]
     grid += [[*map(_markdown, r.labels), *map(_markdown_entry, r.entries)] for r in table.rows]
-    widths = [max(3, *map(len, column)) for column in zip(*grid, strict=True)]
-    grid.insert(1, ["-" * width for width in widths])
-    for row in grid:
-        yield f"| {' | '.join(map(str.ljust, row, widths))} |"
+    return markdown_table(grid)
 
 
 def _latex(text: str) -> str:
