@@ -72,8 +72,9 @@ class R2D2Trainer(ResumableTrainer):
             update, parts = self.state.global_step, self.current_gradient_accumulation_steps
             examples = self.attack(self.pool, update)
             self._attacks = Deal(examples, parts, self._perturbed(my_share(examples)))
-            harmless = self.lookalikes.draw(self.args.seed, update, self.pool.in_play(update))
-            self._harmless = Deal(harmless, parts, my_share(harmless))
+            if self.args.lookalikes_per_update:
+                harmless = self.lookalikes.draw(self.args.seed, update, self.pool.in_play(update))
+                self._harmless = Deal(harmless, parts, my_share(harmless))
         return super().training_step(model, inputs, num_items_in_batch)
 
     def attack(self, pool: Pool, update: int) -> list[Example]:
