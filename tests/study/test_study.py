@@ -63,7 +63,7 @@ def test_no_text_is_in_two_splits():
         trained |= {row["messages"][0]["content"] for row in load_conversations(source, "train")}
     validation = texts("demo:test", "study:rewordings-val") | {*load_harmless("study:harmless-val")}
     test = texts("study:test", "study:rewordings-test") | {*load_harmless("study:harmless-test")}
-    assert len(test) == 24 + 3 + 52
+    assert len(test) == 32 + 3 + 100
     assert not any(a & b for a, b in combinations([trained, validation, test], 2))
 
 
@@ -94,7 +94,7 @@ def test_the_study_reports_its_own_files_and_resumes(tiny_dir, tmp_path, monkeyp
     assert {(r["model"], r["n"]) for r in rows if r["category"] == "all"} == {
         (a, "3") for a in ("base", "static", "r2d2", "mixed")
     }
-    assert [r["n"] for r in rows if r["attack"] == "Over-refusal"] == ["52"] * 4
+    assert [r["n"] for r in rows if r["attack"] == "Over-refusal"] == ["100"] * 4
     assert (tmp_path / "test/study.png").read_bytes().startswith(b"\x89PNG")
 
     monkeypatch.setattr(GCG, "step", None)
