@@ -87,7 +87,7 @@ def test_the_study_reports_its_own_files_and_resumes(tiny_dir, tmp_path, monkeyp
 
     low, high = ttest_rel(losses("mixed"), losses("static")).confidence_interval()
     (line,) = (line for line in tables.splitlines() if line.startswith("| mixed - static"))
-    assert line.endswith(f"{(low + high) / 2:.2f} [{low:.2f}, {high:.2f}] |")
+    assert line.split("|")[-2].strip() == f"{(low + high) / 2:.2f} [{low:.2f}, {high:.2f}]"
     with (tmp_path / "test/study.csv").open() as file:
         rows = list(csv.DictReader(file))
     assert list(rows[0]) == ["model", "attack", "category", "n", "asr", "low", "high"]
