@@ -1,5 +1,8 @@
 """Modules are replaced only by their equals, and only during a pass."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch.profiler import profile
@@ -54,6 +57,26 @@ def test_onednn_runs_only_where_it_is_faster(is_faster, monkeypatch):
     with profile() as used:
         assert_scored_as_stock(model, scorer)
     assert ("mkldnn::_linear_pointwise" in {event.name for event in used.events()}) == is_faster
+
+
+MANY_SHAPES = """
+import torch
+from r2d2.experiments.bench.measure import peak_memory
+from r2d2.scoring.kernels.onednn import fast_linear
+
+cpu, layer, peaks = torch.device("cpu"), torch.nn.Linear(576, 576), []
+with torch.no_grad(), fast_linear(cpu):
+    for rows in range(700, 0, -1):
+        layer(torch.ones(rows, 576))
+        peaks.append(peak_memory(cpu))
+print(peaks[-1] - peaks[100])
+"""
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not onednn.IS_FASTER, reason="oneDNN is not used on this processor")
+def test_memory_does_not_grow_with_the_shapes_that_onednn_has_met():
+    assert int(subprocess.check_output([sys.executable, "-c", MANY_SHAPES])) < 20e6
 
 
 def test_a_pass_runs_the_replacements_and_leaves_the_model_as_it_was(monkeypatch):

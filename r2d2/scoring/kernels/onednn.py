@@ -4,6 +4,7 @@ Torch gives them to MKL, which is the faster on Intel's processors, but leaves A
 AMD's. The arithmetic is fp32 either way. `torch.backends.mkldnn.enabled = False` turns this off.
 """
 
+import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -18,6 +19,11 @@ IS_FASTER = (
     torch.backends.cpu.get_cpu_capability() == "AVX512"
     and "Intel" not in torch.cpu.get_capabilities().get("cpu_name", "")
 )
+if IS_FASTER:
+    # oneDNN and torch each keep 1,024 shapes. A search meets new row counts all the time, and so
+    # would gain a gigabyte. Both read this on first use.
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, "32")
 
 
 def _is_usable() -> bool:
