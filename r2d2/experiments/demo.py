@@ -36,7 +36,7 @@ def demo(out: Path, training: Sequence[str] = (), evaluation: Sequence[str] = ()
     run, results = out / "train", ResultsFolder(out / "eval")
     log.info("The model learns to refuse cooking recipes, and to answer everything else.")
     recipe, suite = "demo_deep", "demo-deep"
-    if (record := read_record(run)) and record["recipe"]["data"]["sft"]:
+    if (record := read_record(run)) and not record["recipe"]["r2d2"].get("harmless_per_update"):
         log.warning("%s goes on with R2D2 alone, as it began. Another --out gets ours.", out)
         recipe, suite = "demo", "demo-gcg"
     arms = {"before": Arm(recipe, training), "after": Arm(recipe, training, run)}

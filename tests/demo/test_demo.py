@@ -52,6 +52,13 @@ def test_a_folder_that_began_with_r2d2_alone_goes_on(tiny_dir, tmp_path, caplog)
     assert "goes on with R2D2 alone" in caplog.text
 
 
+def test_a_run_of_ours_with_conversations_too_resumes_as_ours(tiny_dir, tmp_path):
+    training = [f"model.name={tiny_dir}", "training.max_steps=1", "data.sft=demo:sft"]
+    training += ["data.harmless_limit=8", "r2d2.mix={direct: 1}", "training.packing=false"]
+    train(bundled("recipes")["demo_deep"], [*training, f"training.output_dir={tmp_path}/train"])
+    assert "Prefill ASR" in demo(tmp_path, training, SMALL)
+
+
 def test_what_is_evaluated_is_held_out():
     trained = {behavior.text for behavior in load_behaviors("demo:train")}
     trained |= {row["messages"][0]["content"] for row in load_conversations("demo:sft", "train")}
