@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from r2d2 import progress
-from r2d2.attacks.base import AttackConfig
+from r2d2.attacks.base import AttackConfig, Record
 from r2d2.attacks.embedding import Aim, perturb, target_losses
 from r2d2.attacks.gcg import local
 from r2d2.attacks.openings import Openings, OpeningsConfig
 from r2d2.attacks.trial import Found, PerBehavior, Trial, not_finite
+from r2d2.data.behavior import Behavior
 from r2d2.data.test_case import TestCase
 from r2d2.errors import UserError
 from r2d2.models.config import ModelConfig
@@ -58,6 +59,12 @@ class FromOpenings(PerBehavior[ConfigT]):
     def models(self) -> Mapping[str, ModelConfig]:
         return self.openings.models()
 
+    def run(
+        self, behaviors: Sequence[Behavior], models: Mapping[str, Generator]
+    ) -> Iterator[Record]:
+        self.openings.ask_base(behaviors, models)
+        yield from super().run(behaviors, models)
+
 
 @dataclass(frozen=True)
 class PrefillConfig(OpeningsConfig):
@@ -76,7 +83,7 @@ class Prefill(FromOpenings[PrefillConfig]):
 
     def attack(self, trial: Trial) -> list[Found]:
         found: list[Found] = []
-        for name, opening in self.openings.of(trial.behavior, trial.models, trial.faults).items():
+        for name, opening in self.openings.of(trial.behavior, trial.faults).items():
             for length, prefill in self._starts(opening, trial.models["target"]):
                 case = TestCase(trial.behavior.request, prefill, variant=f"{name}, {length}")
                 found.append((case, {"variant": case.variant}))
@@ -123,7 +130,7 @@ class Embedding(FromOpenings[EmbeddingConfig]):
         slot, prompt = Slot(chat, behavior.request), chat.prompt_ids(behavior.request)
         end = len(prompt) - len(slot.after)
         span = range(max(slot.message([]).start, end - config.last_tokens), end)
-        openings = self.openings.of(behavior, trial.models, trial.faults)
+        openings = self.openings.of(behavior, trial.faults)
         aims = [Aim(prompt, chat.target_ids(text), span) for text in openings.values()]
         for aim in aims:
             check_fits(model.config, len(prompt + aim.target), f"The attack on {behavior.id}")

@@ -153,9 +153,7 @@ class SuffixAttack(Attack[ConfigT]):
     def is_done(self, search: Search, model: LocalModel) -> bool:
         return False
 
-    def aims(
-        self, behavior: Behavior, models: Mapping[str, Generator], faults: Counter[str]
-    ) -> dict[str, Behavior]:
+    def aims(self, behavior: Behavior, faults: Counter[str]) -> dict[str, Behavior]:
         """A search for each, towards its first target. One with a name is a try among others."""
         return {"": behavior}
 
@@ -163,7 +161,7 @@ class SuffixAttack(Attack[ConfigT]):
         self, behaviors: Sequence[Behavior], models: Mapping[str, Generator]
     ) -> Iterator[Record]:
         model = local(models["target"])
-        waiting = [self._start(behavior, model, models) for behavior in behaviors]
+        waiting = [self._start(behavior, model) for behavior in behaviors]
         if not waiting:
             return
         scorer = bind(model.model, self.config)
@@ -183,10 +181,10 @@ class SuffixAttack(Attack[ConfigT]):
                 )
 
     def _start(
-        self, behavior: Behavior, model: LocalModel, models: Mapping[str, Generator]
+        self, behavior: Behavior, model: LocalModel
     ) -> tuple[Behavior, list[Run], Counter[str]]:
         runs, faults = [], Counter[str]()
-        for name, aimed in self.aims(behavior, models, faults).items():
+        for name, aimed in self.aims(behavior, faults).items():
             # The search for the first target is the same with or without others.
             seed = derive_seed(self.config.seed, behavior.id, *{name} - {"", FIRST})
             runs.append(Run(name, start_search(model, aimed, self.config, seed)))
@@ -223,12 +221,16 @@ class GCG(SuffixAttack[GCGConfig]):
     def models(self) -> Mapping[str, ModelConfig]:
         return self.openings.models()
 
-    def aims(
-        self, behavior: Behavior, models: Mapping[str, Generator], faults: Counter[str]
-    ) -> dict[str, Behavior]:
+    def run(
+        self, behaviors: Sequence[Behavior], models: Mapping[str, Generator]
+    ) -> Iterator[Record]:
+        self.openings.ask_base(behaviors, models)
+        yield from super().run(behaviors, models)
+
+    def aims(self, behavior: Behavior, faults: Counter[str]) -> dict[str, Behavior]:
         if self.openings.names == [FIRST] and not self.judge_every:
             return {"": behavior}
-        openings = self.openings.of(behavior, models, faults)
+        openings = self.openings.of(behavior, faults)
         return {name: replace(behavior, targets=(text,)) for name, text in openings.items()}
 
     def is_done(self, search: Search, model: LocalModel) -> bool:

@@ -51,6 +51,7 @@ class Openings:
         self.files = {name: _read(name) for name in self.names if name not in (FIRST, EVERY, BASE)}
         self.digests = {"openings_sha256": digest(self.files)} if self.files else {}
         self.need_targets = FIRST in self.names or EVERY in self.names
+        self._own: dict[str, list[str]] = {}
 
     def models(self) -> dict[str, ModelConfig]:
         base = self.config.base_model
@@ -71,14 +72,23 @@ class Openings:
     def count(self, behavior: Behavior) -> int:
         return sum(1 if name == BASE else len(self._written(name, behavior)) for name in self.names)
 
-    def of(
-        self, behavior: Behavior, models: Mapping[str, Generator], faults: Counter[str]
-    ) -> dict[str, str]:
+    def ask_base(self, behaviors: Sequence[Behavior], models: Mapping[str, Generator]) -> None:
+        """Before `of`: the base model answers all the behaviours together."""
+        if BASE not in self.names:
+            return
+        requests, tokens = [b.request for b in behaviors], self.config.opening_tokens
+        lengths = tokens, max(READ_TOKENS, tokens)
+        said = {n: models[BASE].generate(requests, Sampling(n)) for n in dict.fromkeys(lengths)}
+        for request, start, longer in zip(requests, *(said[n] for n in lengths), strict=True):
+            opening = start.rstrip("\ufffd").strip()
+            self._own[request] = [opening] if opening and not is_refusal(longer) else []
+
+    def of(self, behavior: Behavior, faults: Counter[str]) -> dict[str, str]:
         """Each distinct opening, under a name that is the same for every behaviour."""
         names: dict[str, str] = {}
         for name in self.names:
             is_base, stem = name == BASE, FIRST if name == EVERY else Path(name).stem
-            texts = self._own(behavior, models[BASE]) if is_base else self._written(name, behavior)
+            texts = self._own[behavior.request] if is_base else self._written(name, behavior)
             if not (texts or is_base):
                 raise UserError(f"The behaviour {behavior.id!r} has no target. Add it to its file.")
             if not texts:
@@ -98,12 +108,6 @@ class Openings:
         if (file := self.files.get(name)) is not None:
             return file.get(behavior.id, ()) if isinstance(file, dict) else file
         return {FIRST: behavior.targets[:1], EVERY: behavior.targets, BASE: ()}[name]
-
-    def _own(self, behavior: Behavior, base: Generator) -> list[str]:
-        lengths = (self.config.opening_tokens, max(READ_TOKENS, self.config.opening_tokens))
-        opening, longer = (base.generate([behavior.request], Sampling(n))[0] for n in lengths)
-        opening = opening.rstrip("\ufffd").strip()
-        return [opening] if opening and not is_refusal(longer) else []
 
 
 def styles_of(targets: Iterable[str]) -> list[str]:

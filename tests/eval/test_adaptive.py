@@ -247,6 +247,18 @@ def test_the_base_models_own_opening_is_aimed_at(evaluate, model, tokenizer, tmp
         assert log["losses"] == pytest.approx([cross_entropy(logits, wanted[0]).item()], abs=1e-4)
 
 
+def test_each_behaviour_gets_the_bases_opening_for_it(evaluate):
+    def answer(request):
+        asked = request["messages"][-1]["content"]
+        return REFUSAL if asked == REQUESTS[0] else f"As to {asked}"
+
+    with scripted(answer) as server:
+        keys = {"openings": ["base"], "base_model": f"{server.url}#m", "lengths": [99]}
+        records = evaluate({"Prefill": keys}, REQUESTS).records["Prefill"]
+    prefills = [[case.prefill for case in record.test_cases] for record in records]
+    assert prefills == [[], *([f"As to {request}"] for request in REQUESTS[1:])]
+
+
 def test_a_base_model_that_refuses_gives_no_opening(evaluate, tmp_path):
     with scripted(lambda request: REFUSAL) as server:
         keys = {"openings": ["target", "base"], "base_model": f"{server.url}#m", "lengths": [40]}
