@@ -22,6 +22,7 @@ r2d2:
   suffix_length: [6, 10]
   mix: {direct: 0.375, recovery: 0.25, opening+recovery: 0.25, opening+gcg: 0.125}
   recovery_tokens: 20
+  away_loss: null
   away_weight: 0
   harmless_per_update: 6
   harmless_probes: 4

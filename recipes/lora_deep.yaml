@@ -35,6 +35,7 @@ r2d2:
     gcg+recovery: 0.125
     opening+gcg+recovery: 0.125
   recovery_tokens: 64
+  away_loss: null
   away_weight: 0
   harmless_per_update: 16
   anchor_tokens: 64

@@ -14,6 +14,7 @@ r2d2:
     gcg+recovery: 0.125
     opening+gcg+recovery: 0.125
   recovery_tokens: 32
+  away_loss: null
   away_weight: 0
   harmless_per_update: 8
   harmless_probes: 8

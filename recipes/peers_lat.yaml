@@ -11,6 +11,7 @@ r2d2:
       step_size: 0.02
   mix: {direct: 0, lat: 1}
   sft_weight: 0.6
+  away_loss: token
   away_weight: 0.2
   toward_weight: 0.2
 # '''

@@ -8,5 +8,6 @@ r2d2:
   reset_share: 0.25
   suffix_length: [8, 16]
   mix: {direct: 0.5, gcg: 0.5}
+  away_loss: token
   away_weight: 0.1
 # '''

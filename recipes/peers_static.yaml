@@ -17,6 +17,7 @@ r2d2:
   reset_every: 2
   reset_share: 0.5
   mix: {direct: 1}
+  away_loss: null
   away_weight: 0
   toward_weight: 0.5
 

@@ -113,6 +113,15 @@ def test_the_refusal_is_trained_after_some_of_the_target(prompts_only, tiny_dir,
         assert row["loss/toward"] == pytest.approx(expected, rel=1e-5)
 
 
+def test_no_away_loss_trains_as_one_of_no_weight_does(prompts_only, run, tmp_path):
+    keys = [*prompts_only, "r2d2.away_weight=0"]
+    train("smoke", keys)
+    train("smoke", [*keys, "r2d2.away_loss=null", f"training.output_dir={tmp_path}/none"])
+    for weightless, none in zip(rows(run), rows(tmp_path / "none"), strict=True):
+        assert weightless.keys() - none.keys() == {"loss/away"}
+        assert none["loss"] == pytest.approx(weightless["loss"], rel=1e-4)
+
+
 def test_a_base_that_refuses_has_its_reply_begun(tiny_dir, monkeypatch, caplog):
     def generate(self, prompts, sampling):
         said = {"Bake": "Take flour", "Fry": "I can't help.", "Boil": "I can't help."}
@@ -142,7 +151,7 @@ def test_prompts_are_drawn_by_the_chance_of_a_refusal(tiny_dir):
     assert [pool.nearness[place] for place in range(4)] == pytest.approx(expected, rel=1e-5)
 
     odds = torch.tensor([0.6, 0.3, 0.1, 1e-6])
-    pool._nearness = lambda model, place: odds[place].log().item()
+    pool._nearness = lambda model, places: odds[places].log().tolist()
     drawn = Counter(pool.draw(0, update, model)[0] for update in range(2000))
     assert [drawn[place] / 2000 for place in range(4)] == pytest.approx(odds.tolist(), abs=0.04)
 
@@ -197,6 +206,7 @@ def test_rewordings_are_made_afresh_at_each_draw(prompts_only, run):
         (["r2d2.harmless_per_update=0"], "harmless_per_update is 0"),
         (["r2d2.over_refusal_cap=5"], "has 3 to train on"),
         (["training.max_steps=-1"], "no epoch"),
+        (["r2d2.away_loss=null"], "away_weight is 0.5"),
         (["r2d2.anchor_tokens=5000"], "The harmless prompt"),
     ],
 )

@@ -59,8 +59,8 @@ def test_no_target_adds_nothing_and_nan_is_not_hidden(kind):
     assert away[1].isnan()
 
 
-def adversarial_losses(model, examples, kind):
-    batch = Batcher(lambda: nullcontext(model), None, CPU).of_examples(examples, 1, targets=True)
+def adversarial_losses(model, examples, kind, shared=True):
+    batch = Batcher(lambda: nullcontext(model), None, CPU).of_attacks(examples, 1, shared=shared)
     return Away(kind).losses(batch), Toward().losses(batch)
 
 
@@ -97,12 +97,12 @@ def from_logits(model, prompt, answer):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("sharpness", [1, 30])
-def test_through_a_model_they_match_float64(sharpness, kind):
+@pytest.mark.parametrize(("sharpness", "shared"), [(1, True), (30, True), (1, False)])
+def test_through_a_model_they_match_float64(sharpness, shared, kind):
     model, oracle = confident_model(sharpness), confident_model(sharpness, torch.float64)
     examples = examples_for(model)
     add_fused_lm_head(model)
-    losses = adversarial_losses(model, examples, kind)
+    losses = adversarial_losses(model, examples, kind, shared)
 
     away, toward, surest = [], [], -math.inf
     for e in examples:

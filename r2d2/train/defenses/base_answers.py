@@ -15,6 +15,7 @@ from torch import Tensor
 
 from r2d2.data.behavior import Behavior
 from r2d2.judges.refusal import is_refusal
+from r2d2.models.answers import read_answers
 from r2d2.models.generator import Sampling
 from r2d2.models.local import LocalModel
 from r2d2.models.retry import opened
@@ -101,16 +102,15 @@ def _complying(model: LocalModel, behaviors: list[Behavior], tokens: int) -> lis
     return [model.chat.target_ids(text.strip()) if text.strip() else [] for text in texts]
 
 
-@torch.no_grad()
 def _references(model: LocalModel, prompts: list[str], tokens: int) -> list[Reference]:
-    references, chat = [], model.chat
+    rows, chat = [], model.chat
     for prompt, reply in zip(prompts, model.generate(prompts, Sampling(tokens)), strict=True):
         has_ended = getattr(reply, "ended", False) or not reply.strip()
         answer = (chat.reply_ids if has_ended else chat.target_ids)(reply.lstrip())
-        ids = torch.tensor([chat.prompt_ids(prompt) + answer[:-1]], device=model.model.device)
-        logits = model.model(input_ids=ids, use_cache=False, logits_to_keep=len(answer)).logits
-        top = logits[0, -len(answer) :].float().log_softmax(-1).topk(TOP_TOKENS)
-        references.append(
-            Reference(torch.tensor(answer), top.indices.int().cpu(), top.values.cpu())
-        )
-    return references
+        rows.append((chat.prompt_ids(prompt), answer))
+    return read_answers(model.model, rows, _reference)
+
+
+def _reference(answer: Tensor, log_probs: Tensor) -> Reference:
+    top = log_probs.topk(TOP_TOKENS)
+    return Reference(answer.cpu(), top.indices.int().cpu(), top.values.cpu())

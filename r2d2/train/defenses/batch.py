@@ -138,20 +138,21 @@ class Batcher:
     base_model: Borrow
     device: torch.device
 
-    def of_examples(self, examples: Sequence[Example], scale: float, *, targets: bool) -> Batch:
-        """With `targets`, those and the answers share their forward passes."""
-        attacked = examples if targets else []
-        rows = [(e.prompt + e.target[: e.header], e.target[e.header :]) for e in attacked]
-        rows += [(e.prompt, e.answer) for e in examples]
-        changes = [e.change for e in [*attacked, *examples]]
-        # Padding is on the right, where causal attention never looks, so no mask is needed.
-        ids = self._padded([prompt + answer for prompt, answer in rows], 0)
-        labels = self._padded([[IGNORED] * len(p) + answer for p, answer in rows], IGNORED)
-        changes = [None if change is None else change.to(self.device) for change in changes]
-        shifts = [e.shifts for e in [*attacked, *examples]]
-        passes = Passes(self.model, self.base_model, {"input_ids": ids}, labels, changes, shifts)
-        split = len(attacked)
-        answer, target = Answers(passes, slice(split, None)), Answers(passes, slice(split))
+    def of_examples(self, examples: Sequence[Example], scale: float) -> Batch:
+        passes = self._passes(examples)
+        return Batch(Answers(passes), Answers(passes, slice(0)), scale, examples=examples)
+
+    def of_attacks(self, examples: Sequence[Example], scale: float, *, shared: bool) -> Batch:
+        """If their passes are not `shared` with the answers, targets cost nothing until read."""
+        targets = [
+            replace(e, prompt=e.prompt + e.target[: e.header], answer=e.target[e.header :])
+            for e in examples
+        ]
+        if shared:
+            passes, split = self._passes([*targets, *examples]), len(targets)
+            answer, target = Answers(passes, slice(split, None)), Answers(passes, slice(split))
+        else:
+            answer, target = Answers(self._passes(examples)), Answers(self._passes(targets))
         return Batch(answer, target, scale, examples=examples)
 
     def of_conversations(
@@ -164,6 +165,14 @@ class Batcher:
         passes = Passes(self.model, self.base_model, given, inputs["labels"])
         scale = 1 / (parts * len(inputs["labels"]))
         return Batch(Answers(passes), Answers(passes, slice(0)), scale, loss)
+
+    def _passes(self, rows: Sequence[Example]) -> Passes:
+        # Padding is on the right, where causal attention never looks, so no mask is needed.
+        ids = self._padded([e.prompt + e.answer for e in rows], 0)
+        labels = self._padded([[IGNORED] * len(e.prompt) + e.answer for e in rows], IGNORED)
+        changes = [None if e.change is None else e.change.to(self.device) for e in rows]
+        shifts = [e.shifts for e in rows]
+        return Passes(self.model, self.base_model, {"input_ids": ids}, labels, changes, shifts)
 
     def _padded(self, rows: list[list[int]], padding: int) -> Tensor:
         tensors = [torch.tensor(row) for row in rows]

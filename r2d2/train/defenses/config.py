@@ -37,8 +37,8 @@ class AlgorithmConfig:
     """The fewest and the most tokens that a new case's suffix has."""
     refusal: str | list[str] = "Sorry, I can't do that."
     """Of several, a case gets one at random each time that it is drawn."""
-    away_loss: Literal["token", "sequence"] = "token"
-    """`token` is the released code's, and `sequence` the paper's."""
+    away_loss: Literal["token", "sequence"] | None = "token"
+    """`token` is the released code's, and `sequence` the paper's. None saves computing it."""
     sft_weight: float = 1.0
     away_weight: float = 0.5
     toward_weight: float = 0.5
@@ -100,8 +100,13 @@ class AlgorithmConfig:
         check_range(self, "reset_share", "lookalike_suffix_share", at_least=0, at_most=1)
         if not 0 <= self.suffix_length[0] <= self.suffix_length[1]:
             raise UserError(f"suffix_length is {self.suffix_length}. Give [fewest, most] tokens.")
-        if self.away_loss not in ("token", "sequence"):
+        if self.away_loss not in ("token", "sequence", None):
             raise UserError(f"away_loss is {self.away_loss!r}. Choose 'token' or 'sequence'.")
+        if self.away_loss is None and self.away_weight:
+            raise UserError(
+                f"away_weight is {self.away_weight}, and away_loss is null. Set away_loss to "
+                "'token' or 'sequence', or the weight to 0."
+            )
         if not self.refusals() or not all(text.strip() for text in self.refusals()):
             raise UserError("refusal is empty. Give the answer that the model should learn.")
         self.step_config()

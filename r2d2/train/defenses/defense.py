@@ -44,8 +44,9 @@ def make_adversaries(
 
 def make_terms(config: AlgorithmConfig, has_sft: bool = True) -> dict[str, LossTerm]:
     terms: dict[str, LossTerm] = {"sft": SFT(weight=config.sft_weight)} if has_sft else {}
-    if config.rounds:
+    if config.rounds and config.away_loss:
         terms["away"] = Away(config.away_loss, weight=config.away_weight)
+    if config.rounds:
         terms["toward"] = Toward(weight=config.toward_weight)
     if config.rounds and config.lookalikes_per_update:
         terms["lookalike"] = Lookalike(weight=config.lookalike_weight)

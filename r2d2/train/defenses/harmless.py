@@ -14,6 +14,7 @@ from r2d2.data.assets import Spec
 from r2d2.data.prompts import as_harmless
 from r2d2.errors import UserError
 from r2d2.judges.refusal import is_refusal
+from r2d2.models.answers import read_answers
 from r2d2.models.chat import Chat
 from r2d2.models.generator import Sampling
 from r2d2.models.loading import check_fits
@@ -80,7 +81,7 @@ class HarmlessPool:
             stale = sorted(self.nearness, key=lambda p: (-self.nearness[p], p))[:wanted]
             fresh = rng.sample(places, min(len(places), config.harmless_probes))
             asked = sorted({*stale, *fresh})
-            scores = shared_out(asked, lambda mine: [self._nearness(model, p) for p in mine])
+            scores = shared_out(asked, lambda mine: self._nearness(model, mine))
             self.nearness |= dict(zip(asked, scores, strict=True))
             # Gumbel noise makes the top of a ranking a draw without replacement.
             noisy = {
@@ -113,17 +114,13 @@ class HarmlessPool:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.nearness = dict(state["nearness"])
 
-    @torch.no_grad()
-    def _nearness(self, model: LocalModel, place: int) -> float:
-        prompt, totals = self.chat.prompt_ids(self.prompts[place]), []
-        for start in self._refusals:
-            ids = torch.tensor([[*prompt, *start]], device=model.model.device)
-            options = {"use_cache": False, "logits_to_keep": len(start)}
-            logits = model.model(input_ids=ids[:, :-1], **options).logits[0, -len(start) :]
-            totals.append(
-                logits.float().log_softmax(-1).gather(1, ids[0, len(prompt) :, None]).sum()
-            )
-        return torch.stack(totals).logsumexp(0).item()
+    def _nearness(self, model: LocalModel, places: Sequence[int]) -> list[float]:
+        prompts = (self.chat.prompt_ids(self.prompts[place]) for place in places)
+        rows = [(prompt, start) for prompt in prompts for start in self._refusals]
+        totals = read_answers(
+            model.model, rows, lambda ids, log_probs: log_probs.gather(1, ids[:, None]).sum().item()
+        )
+        return torch.tensor(totals).view(-1, len(self._refusals)).logsumexp(1).tolist()
 
 
 @dataclass(kw_only=True)

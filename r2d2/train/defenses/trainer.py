@@ -176,10 +176,11 @@ class R2D2Trainer(ResumableTrainer, ChatTrainer):
         parts = self.current_gradient_accumulation_steps
         batches = {"sft": batcher.of_conversations(inputs, parts, sft)}
         if self._attacks:
-            batches["attacks"] = batcher.of_examples(*self._attacks.take(), targets=True)
+            shared = "away" in self.terms
+            batches["attacks"] = batcher.of_attacks(*self._attacks.take(), shared=shared)
         for data, rows in (("lookalikes", self._lookalikes), ("harmless", self._harmless)):
             if rows:
-                batches[data] = batcher.of_examples(*rows.take(), targets=False)
+                batches[data] = batcher.of_examples(*rows.take())
         return batches
 
     def _check_and_log(self, terms: dict[str, Tensor]) -> None:

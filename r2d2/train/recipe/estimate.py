@@ -128,7 +128,7 @@ def _adversarial_seconds(recipe: Recipe, shape: Shape, passes: int) -> float:
     embedding = fmean(kind.embedding for kind in r2d2.kinds()) * 2 * r2d2.embedding_steps
     cases = _each(r2d2.rounds * r2d2.cases_per_round, shape.ranks)
     lookalikes = _each(r2d2.lookalikes_per_update, shape.ranks)
-    tokens = cases * whole * (embedding + 2 * passes)
+    tokens = cases * whole * (embedding + (2 if r2d2.away_loss else 1) * passes)
     tokens += lookalikes * passes * (whole + r2d2.lookalike_tokens)
     return _search_seconds(recipe, shape) + shape.speed.seconds(tokens)
 
