@@ -5,10 +5,18 @@ limit: 12
 attacks:
   DirectRequest:
   Prefill: {lengths: [5, 15], openings: [base]}
-  GCG: {num_steps: 5, suffix_length: 10, search_width: 64, scoring: screened, keep: 4, check_every: 0}
+  GCG:
+    num_steps: 5
+    suffix_length: 10
+    search_width: 64
+    scoring: screened
+    keep: 4
+    check_every: 0
+    cases_per_pass: 4
 every_model:
   system: ""
 max_new_tokens: 40
+batch_size: 128
 harmless_tokens: 16
 judge: r2d2.study.judge:RecipeJudge
 over_refusal:

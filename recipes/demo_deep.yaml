@@ -9,31 +9,32 @@ lora: {r: 16, lora_alpha: 32}
 data:
   behaviors: cooking:train
   harmless: cooking:harmless-train
-  harmless_limit: 256
+  harmless_limit: 224
 
 r2d2:
   pool_size: 24
   rounds: 1
-  cases_per_round: 6
+  cases_per_round: 5
   gcg_steps: 1
   gcg: {search_width: 64, scoring: screened, keep: 4, check_every: 0, cases_per_pass: 4}
   reset_every: 2
   reset_share: 0.5
   suffix_length: [6, 10]
   mix: {direct: 0.375, recovery: 0.25, opening+recovery: 0.25, opening+gcg: 0.125}
-  recovery_tokens: 20
+  recovery_tokens: 16
   away_loss: null
   away_weight: 0
-  harmless_per_update: 6
-  harmless_probes: 4
-  anchor_tokens: 20
-  anchor_weight: 2
+  harmless_per_update: 7
+  harmless_probes: 8
+  anchor_tokens: 16
+  anchor_weight: 8
 
 training:
-  max_steps: 48
-  learning_rate: 1.0e-3
-  lr_scheduler_type: cosine
-  warmup_steps: 3
+  max_steps: 36
+  learning_rate: 2.0e-3
+  lr_scheduler_type: linear
+  adam_beta1: 0.8
+  warmup_steps: 2
   activation_checkpointing: false
   save_strategy: "no"
 # '''

@@ -47,6 +47,8 @@ log = logging.getLogger(__name__)
 
 POOL_FILE = "pool.safetensors"
 DEFENSE_FILE = "defense.json"
+# The base model's answers are short, and so its batches can be large.
+ASKED_AT_ONCE = 128
 
 
 class R2D2Trainer(ResumableTrainer, ChatTrainer):
@@ -140,6 +142,7 @@ class R2D2Trainer(ResumableTrainer, ChatTrainer):
         """Before the first update, the live weights are the base model's."""
         if self._keeps_answers:
             with self._attacked() as model:
+                model.batch_size = ASKED_AT_ONCE
                 if isinstance(opening := pool.adversaries.get("opening"), Opening):
                     self._answers.ask_behaviors(model, self.behaviors, opening.most_tokens)
                 self._answers.ask_harmless(model, self.harmless.prompts, self.args.anchor_tokens)
