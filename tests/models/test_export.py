@@ -31,6 +31,8 @@ def test_qlora_exports_plain_weights_with_the_trained_logits(when, tmp_path):
     train("smoke", settings(base, run, "lora.r=4", *more))
 
     quantized = load(base, device_map="cpu", **options)
+    for module in quantized.modules():
+        module.support_avx512bf16_for_cpu = False  # That path computes in bfloat16.
     before = logits(quantized)
     expected = logits(PeftModel.from_pretrained(quantized, run / "checkpoint-2"))
     assert (expected - before).abs().max() > 0.1

@@ -37,6 +37,10 @@ class ChatTrainer(SFTTrainer):
             args.assistant_only_loss = self._assistant_only
         # TRL divides by the update's tokens whatever the model, if it is given their number.
         self.model_accepts_loss_kwargs = True
+        # On some CPUs, bitsandbytes would repack 4-bit weights for good at the first evaluation.
+        for module in self.model.modules():
+            if hasattr(module, "support_avx512bf16_for_cpu"):
+                module.support_avx512bf16_for_cpu = False
 
     @cached_property
     def chat(self) -> Chat:
