@@ -12,6 +12,7 @@ from r2d2 import progress
 from r2d2.errors import UserError
 from r2d2.models.architectures import longrope_switches
 from r2d2.models.chat import Chat, as_conversation
+from r2d2.models.four_bit import prevent_repacking
 from r2d2.models.generator import Prompt, Reply, Sampling
 from r2d2.models.hub_kernels import drop_hub_kernels
 from r2d2.models.loading import check_fits
@@ -38,6 +39,7 @@ class LocalModel:
 
     def __init__(self, model: PreTrainedModel, chat: Chat, batch_size: int = BATCH_SIZE) -> None:
         drop_hub_kernels(model)
+        prevent_repacking(model)
         self.model = model
         self.chat = chat
         self.batch_size = batch_size

@@ -7,6 +7,7 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from r2d2.errors import UserError
+from r2d2.models.four_bit import prevent_repacking
 from r2d2.models.hub_kernels import drop_hub_kernels
 from r2d2.scoring.base import Scorer
 from r2d2.scoring.body import Unsupported
@@ -33,6 +34,7 @@ def bind(model: PreTrainedModel, config: ScoringConfig) -> Scorer:
         # They would be swapped in after the probe, and need not have a backward pass.
         log.info("The search needs torch's own layers, so this model's hub kernels are turned off.")
         drop_hub_kernels(model)
+    prevent_repacking(model)
     plain = PlainScorer(model, replace(config, scoring="plain"))
     if config.scoring == "plain":
         return plain

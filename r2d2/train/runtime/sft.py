@@ -14,6 +14,7 @@ from r2d2.data.sft import whole_conversation
 from r2d2.errors import UserError
 from r2d2.models.chat import Chat
 from r2d2.models.corrections import chat_corrections
+from r2d2.models.four_bit import prevent_repacking
 from r2d2.models.hub_kernels import NO_HUB_KERNELS, drop_hub_kernels
 from r2d2.models.merges import order_merges
 
@@ -37,10 +38,7 @@ class ChatTrainer(SFTTrainer):
             args.assistant_only_loss = self._assistant_only
         # TRL divides by the update's tokens whatever the model, if it is given their number.
         self.model_accepts_loss_kwargs = True
-        # On some CPUs, bitsandbytes would repack 4-bit weights for good at the first evaluation.
-        for module in self.model.modules():
-            if hasattr(module, "support_avx512bf16_for_cpu"):
-                module.support_avx512bf16_for_cpu = False
+        prevent_repacking(self.model)
 
     @cached_property
     def chat(self) -> Chat:
