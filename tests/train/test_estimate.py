@@ -113,6 +113,17 @@ def test_a_recipe_that_cannot_reach_its_behaviors_is_warned_of(plain, caplog):
     assert "will ever" not in caplog.text
 
 
+def test_with_no_conversations_the_memory_follows_the_anchors_rows():
+    def peak(*overrides):
+        shape = replace(MISTRAL_ON_8_GPUS, trainable=0, ranks=1, evaluation_bytes=[])
+        return estimate.peak_bytes(load_recipe("demo_deep", overrides), shape)
+
+    assert peak("training.max_length=64") == peak("training.max_length=4096")
+    # A prompt of 131 tokens, 10 of suffix and 16 of answer; 20 vectors a layer, of 2 bytes each.
+    row = 157 * 20 * 32 * 4096 * 2
+    assert peak("r2d2.harmless_per_update=17") - peak() == pytest.approx(10 * row, rel=0.01)
+
+
 def test_the_estimates_agree_with_rules_of_thumb():
     recipe = load_recipe("zephyr_r2d2")
     # 8 operations a weight a token with recomputation; ZeRO-2 holds 2 + 14 / ranks bytes a weight.

@@ -77,9 +77,7 @@ def resident_bytes(recipe: Recipe, shape: Shape) -> float:
 def peak_bytes(recipe: Recipe, shape: Shape) -> float:
     """The resident bytes, and the largest of an update, a search and an evaluation."""
     size, scoring = shape.bytes_per_weight, recipe.r2d2.step_config()
-    tokens = recipe.settings.per_device_train_batch_size * (
-        recipe.settings.max_length or shape.row_tokens
-    )
+    tokens = _microbatch_tokens(recipe, shape)
     # A layer keeps about 20 vectors a token for its backward pass, or 1 if it is recomputed.
     kept = shape.layers + 40 if _is_checkpointed(recipe) else 20 * shape.layers
     update = tokens * shape.width * kept * size + 4 * shape.vocabulary * shape.width
@@ -116,6 +114,18 @@ def disk_bytes(recipe: Recipe, shape: Shape) -> float:
     final = shape.parameters * shape.bytes_per_weight * (2 if keeps_best else 1)
     # The weights for transformers, those for DeepSpeed, and float32 weights and two moments.
     return checkpoints * (2 * weights + 12 * shape.trainable) + snapshots * weights + final
+
+
+def _microbatch_tokens(recipe: Recipe, shape: Shape) -> float:
+    """Of the SFT rows or, with none, of the cases and the anchor's prompts, taken to be as long."""
+    settings, r2d2 = recipe.settings, recipe.r2d2
+    if recipe.data.sft:
+        return settings.per_device_train_batch_size * (settings.max_length or shape.row_tokens)
+    longest = max((case.whole for cases in shape.trained for case in cases), default=0)
+    longest += max(r2d2.suffix_length) + max(r2d2.recovery_tokens, r2d2.anchor_tokens)
+    rows = r2d2.rounds * r2d2.cases_per_round * (2 if r2d2.away_loss else 1)
+    rows += r2d2.harmless_per_update + r2d2.lookalikes_per_update
+    return longest * _each(rows, shape.ranks * recipe.accumulation(shape.ranks))
 
 
 def _adversarial_seconds(recipe: Recipe, shape: Shape, passes: int) -> float:
