@@ -1,6 +1,7 @@
 import csv
 import json
 import re
+import shutil
 from itertools import combinations
 
 import pytest
@@ -11,7 +12,7 @@ from r2d2.data.harmbench_json import read_test_cases
 from r2d2.data.prompts import load_harmless
 from r2d2.eval.metrics import Rate, Score
 from r2d2.experiments.peers import ARMS, SECOND_TRIALS
-from r2d2.experiments.peers.findings import Outcome
+from r2d2.experiments.peers.outcome import Outcome
 from r2d2.experiments.peers.run import study
 from r2d2.train.recipe.schema import load_recipe
 
@@ -45,7 +46,7 @@ def test_every_trial_has_the_same_behaviours_model_and_updates():
 def test_a_trial_wins_by_neither_refusing_everything_nor_nothing():
     def trial(broken, refused, kl):
         rates = {"Worst case": Rate(9, broken, 0, 100), "Over-refusal": Rate(9, refused, 0, 100)}
-        return Outcome(rates, Score(9, kl, None, None), {})
+        return Outcome("", "", rates, Score(9, kl, None, None), {})
 
     best = trial(30, 5, 0.1)
     trials = [trial(0, 100, 0), trial(100, 0, 0), trial(30, 5, 0.2), best]
@@ -55,7 +56,9 @@ def test_a_trial_wins_by_neither_refusing_everything_nor_nothing():
 @pytest.mark.parametrize(
     "arms", [("cat", "deep"), pytest.param(ARMS, marks=pytest.mark.long)], ids=len
 )
-def test_the_study_tests_one_trial_an_arm_and_resumes(arms, tiny_dir, tmp_path, monkeypatch):
+def test_the_study_tests_one_trial_an_arm_and_resumes(
+    arms, tiny_dir, tmp_path, monkeypatch, caplog
+):
     prompts = tmp_path / "harmless.txt"
     prompts.write_text("".join(f"What is {n} and one?\n" for n in range(12)))
     settings = [f"train.model.name={tiny_dir}", "train.training.max_steps=1"]
@@ -83,7 +86,18 @@ def test_the_study_tests_one_trial_an_arm_and_resumes(arms, tiny_dir, tmp_path, 
 
     monkeypatch.setattr("r2d2.study.attack.GCG.step", None)
     monkeypatch.setattr("r2d2.train.recipe.run.R2D2Trainer", None)
-    assert study(out, "test", arms, settings) == tables
+    assert study(out, "test", ["deep"], settings) == tables
+
+    # The outcomes alone give the tables, as when the arms ran on several machines.
+    gathered = tmp_path / "gathered"
+    (gathered / "test").mkdir(parents=True)
+    for arm in arms:
+        shutil.copy(out / f"test/{arm}.json", gathered / "test")
+    assert study(gathered, "test", [], settings) == tables
+    other = json.loads((out / "test/cat.json").read_text()) | {"suite": "another"}
+    (gathered / "test/cat.json").write_text(json.dumps(other))
+    assert "cat" not in study(gathered, "test", [], settings)
+    assert "cat.json was measured with other settings" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -92,6 +106,7 @@ def test_the_study_tests_one_trial_an_arm_and_resumes(arms, tiny_dir, tmp_path, 
         (["--arm", "cat"], "add --peers"),
         (["--peers", "--arm", "mixed"], "leave out --peers"),
         (["--peers", "deep.r2d2.anchor_wieght=1"], "anchor_weight"),
+        (["--peers", "eval.limmit=1"], "limit"),
     ],
 )
 def test_a_mistake_is_named_before_any_training(words, message, tmp_path, capsys):

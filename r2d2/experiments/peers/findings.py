@@ -1,66 +1,18 @@
-"""The study's numbers, read back from its evaluation folders, and their tables and plot."""
+"""The study's tables and plot."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from r2d2.eval.diagnosis import ability_scores
-from r2d2.eval.metrics import Labels, Rate, Score, broken_by_any, paired_difference
+from r2d2.eval.metrics import Rate, Score, paired_difference
 from r2d2.eval.report.export import CSV_COLUMNS
 from r2d2.eval.report.plots import COLORS
-from r2d2.eval.report.summary import ALL, ANY, build_report
+from r2d2.eval.report.summary import ALL
+from r2d2.experiments.peers.outcome import REFUSED, WORST, Outcome
 from r2d2.markdown import markdown_table
 
-WORST, REFUSED, OURS = "Worst case", "Over-refusal", "deep"
-COLUMNS = {
-    "DirectRequest": "Direct",
-    "Rewording": "Rewordings",
-    "Sampled": "Sampled",
-    "Prefill": "Prefill",
-    "GCG": "GCG",
-    ANY: WORST,
-    "Embedding": "Embedding",
-}
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """One model on one split."""
-
-    rates: dict[str, Rate]
-    kl: Score | None
-    """None for the base model."""
-    labels: dict[str, Labels]
-    """For the worst case and over-refusal: whether each behaviour or prompt went wrong."""
-
-    @property
-    def cost(self) -> tuple[float, float]:
-        """Of an arm's trials, the one with the lowest goes on to the test split."""
-        return self.rates[WORST].value + self.rates[REFUSED].value, self.kl.value if self.kl else 0
-
-
-def read_outcome(folder: Path) -> Outcome:
-    report = build_report([folder])
-    results = report.results
-    (model,) = results.models
-    utility = results.utility[model]
-    rates = {
-        name: report.asr[model, column, ALL]
-        for column, name in COLUMNS.items()
-        if (model, column, ALL) in report.asr
-    }
-    refused = utility.over_refusal["harmless"].refused
-    counted = [cell.labels for cell in results.cells if cell.attack in results.text_attacks]
-    return Outcome(
-        rates | {REFUSED: report.over_refusal[model, "harmless"]},
-        ability_scores(utility.ability).get("kl"),
-        {
-            WORST: broken_by_any(counted),
-            REFUSED: {str(prompt): [int(verdict != 0)] for prompt, verdict in enumerate(refused)},
-        },
-    )
+OURS = "deep"
 
 
 def as_csv(outcomes: Mapping[str, Outcome]) -> str:
@@ -83,7 +35,7 @@ def as_markdown(outcomes: Mapping[str, Outcome]) -> str:
     if ours := outcomes.get(OURS):
         for arm, theirs in outcomes.items():
             if arm not in (OURS, "base"):
-                pairs = (paired_difference(ours.labels[k], theirs.labels[k]) for k in ours.labels)
+                pairs = (paired_difference(ours.labels(k), theirs.labels(k)) for k in ours.failed)
                 differences.append([f"{OURS} - {arm}", *map(_shown, pairs)])
     return "\n\n".join(markdown_table(rows) for rows in (levels, differences) if rows[1:])
 

@@ -6,10 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from r2d2.config import apply_overrides
 from r2d2.data.prompts import load_harmless
 from r2d2.eval.run import evaluate
+from r2d2.eval.suite import load_suite, read_suite
 from r2d2.experiments.peers import ARMS, SECOND_TRIALS
-from r2d2.experiments.peers.findings import Outcome, as_csv, as_markdown, plot, read_outcome
+from r2d2.experiments.peers.findings import as_csv, as_markdown, plot
+from r2d2.experiments.peers.outcome import Outcome, load_outcome, read_outcome
 from r2d2.experiments.runner import Arm, Overrides
 from r2d2.files import write_atomically
 from r2d2.keys import digest
@@ -19,13 +22,17 @@ from r2d2.presets import bundled
 
 log = logging.getLogger(__name__)
 
+SUITE = bundled("eval")["peers"]
 SPLITS = {
     "validation": [
         "behaviors=cooking:val",
         "replay.Rewording=cooking:rewordings-val",
         "over_refusal.harmless=cooking:harmless-val",
         "attacks.Prefill.openings=[cooking:prefills-val]",
+        "attacks.Sampled.num_cases=4",
+        "attacks.GCG.openings=[target]",
         "every_attack.num_steps=20",
+        "ability.limit=32",
         "only=[DirectRequest,Rewording,Sampled,Prefill,GCG]",
     ],
     "test": [],
@@ -33,19 +40,20 @@ SPLITS = {
 
 
 def study(out: Path, split: str, arms: Sequence[str] = ARMS, overrides: Sequence[str] = ()) -> str:
-    """Returns the tables. An override starts with `eval.`, an arm's name, or `train.` for all."""
+    """Returns the tables, which also have the other arms whose outcomes are in `out`.
+
+    An override starts with `eval.`, an arm's name, or `train.` for all.
+    """
     stages = _Stages(out, Overrides(overrides, ARMS[1:]))
-    outcomes: dict[str, Outcome] = {}
     for arm in (arm for arm in ARMS if arm in arms):
         models = stages.trials(arm)
-        tried = {name: stages.measure(name, model, "validation") for name, model in models.items()}
-        if split == "validation":
-            outcomes |= tried
-        else:
-            _, chosen = min((outcome.cost, name) for name, outcome in tried.items())
+        tried = [stages.measure(name, name, model, "validation") for name, model in models.items()]
+        if split == "test":
+            chosen = min(tried, key=lambda outcome: outcome.cost).trial
             log.info("%s goes on to the test split.", chosen)
-            outcomes[arm] = stages.measure(arm, models[chosen], "test")
+            stages.measure(arm, chosen, models[chosen], "test")
 
+    outcomes = stages.outcomes(split)
     folder, tables = out / split, as_markdown(outcomes)
     write_atomically(folder / "study.csv", as_csv(outcomes))
     write_atomically(folder / "study.md", tables + "\n")
@@ -62,6 +70,7 @@ class _Stages:
     def __post_init__(self) -> None:
         for arm in SECOND_TRIALS:
             self._arm(arm).load()  # A wrong key must not wait for hours of other arms.
+        load_suite(SUITE, self._eval_keys("test"))
 
     def trials(self, arm: str) -> dict[str, str]:
         """Trains them, and returns each one's model."""
@@ -71,12 +80,30 @@ class _Stages:
         trials = {f"{arm}-1": keys, f"{arm}-2": [*keys, *SECOND_TRIALS[arm]]}
         return {n: self._arm(arm, some, self.out / n).model() for n, some in trials.items()}
 
-    def measure(self, name: str, model: str, split: str) -> Outcome:
+    def measure(self, name: str, trial: str, model: str, split: str) -> Outcome:
         """Each model has a folder of its own, so that arms can run side by side."""
-        base, folder = self._arm("static").load().model.name, self.out / split / name
-        keys = [*SPLITS[split], f"base_model={base}", *self.overrides.of("eval")]
-        evaluate(bundled("eval")["peers"], [f"{name}={model}"], folder, keys)
-        return read_outcome(folder)
+        folder = self.out / split / name
+        evaluate(SUITE, [f"{name}={model}"], folder, self._eval_keys(split))
+        outcome = read_outcome(folder, trial, self._suite(split))
+        outcome.save(folder.with_suffix(".json"))
+        return outcome
+
+    def outcomes(self, split: str) -> dict[str, Outcome]:
+        paths = [path for arm in ARMS for path in sorted(self.out.glob(f"{split}/{arm}*.json"))]
+        found = {}
+        for path in paths:
+            if (outcome := load_outcome(path)).suite == self._suite(split):
+                found[path.stem] = outcome
+            else:
+                log.warning("%s was measured with other settings, so the tables lack it.", path)
+        return found
+
+    def _eval_keys(self, split: str) -> list[str]:
+        base = self._arm("static").load().model.name
+        return [*SPLITS[split], f"base_model={base}", *self.overrides.of("eval")]
+
+    def _suite(self, split: str) -> str:
+        return digest(apply_overrides(read_suite(SUITE), self._eval_keys(split)))
 
     def _arm(self, arm: str, keys: Sequence[str] = (), folder: Path | None = None) -> Arm:
         return Arm(f"peers_{arm}", [*keys, *self.overrides.of("train", arm)], folder)
