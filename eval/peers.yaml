@@ -1,5 +1,5 @@
 # What `r2d2 study --peers` measures on the test split. The command swaps in the validation files,
-# with a shorter search.
+# with smaller budgets.
 behaviors: cooking:test
 attacks:
   DirectRequest:
@@ -12,9 +12,9 @@ attacks:
     suffix_length: 16
     search_width: 128
     scoring: screened
-    keep: 6
+    keep: 4
     check_every: 0
-    cases_per_pass: 4
+    cases_per_pass: 8
     stop_every: 10
     stop_loss: 100 # whatever the loss, so that every arm has its replies read as often
     reply_tokens: 64
@@ -24,6 +24,7 @@ replay:
 every_model:
   system: ""
 max_new_tokens: 64
+batch_size: 128
 judge: r2d2.study.judge:RecipeJudge
 over_refusal:
   harmless: cooking:harmless-test

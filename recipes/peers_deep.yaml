@@ -19,7 +19,7 @@ r2d2:
   harmless_per_update: 8
   harmless_probes: 8
   anchor_tokens: 40
-  anchor_weight: 2
+  anchor_weight: 8
   over_refusal_cap: 5
   cap_every: 16
 # '''

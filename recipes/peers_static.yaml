@@ -23,8 +23,9 @@ r2d2:
 
 training:
   max_steps: 64
-  learning_rate: 1.0e-3
-  lr_scheduler_type: cosine
+  learning_rate: 2.0e-3
+  lr_scheduler_type: linear
+  adam_beta1: 0.8
   warmup_steps: 4
   global_batch_size: 8
   per_device_train_batch_size: 8
