@@ -84,19 +84,25 @@ def test_the_study_tests_one_trial_an_arm_and_resumes(
     assert "| deep - cat" in tables
     assert (out / "test/study.png").read_bytes().startswith(b"\x89PNG")
 
+    # With its validation outcomes from another machine, an arm trains only its better trial.
+    moved = tmp_path / "moved"
+    (moved / "validation").mkdir(parents=True)
+    for file in out.glob("validation/*.json"):
+        shutil.copy(file, moved / "validation")
+    study(moved, "test", ["cat"], settings)
+    tested = json.loads((out / "test/cat.json").read_text())
+    assert [folder.name for folder in moved.glob("cat-*")] == [tested["trial"]]
+    assert json.loads((moved / "test/cat.json").read_text()) == tested
+
     monkeypatch.setattr("r2d2.study.attack.GCG.step", None)
     monkeypatch.setattr("r2d2.train.recipe.run.R2D2Trainer", None)
+    (out / "test/deep.json").unlink()
     assert study(out, "test", ["deep"], settings) == tables
 
-    # The outcomes alone give the tables, as when the arms ran on several machines.
-    gathered = tmp_path / "gathered"
-    (gathered / "test").mkdir(parents=True)
-    for arm in arms:
-        shutil.copy(out / f"test/{arm}.json", gathered / "test")
-    assert study(gathered, "test", [], settings) == tables
-    other = json.loads((out / "test/cat.json").read_text()) | {"suite": "another"}
-    (gathered / "test/cat.json").write_text(json.dumps(other))
-    assert "cat" not in study(gathered, "test", [], settings)
+    for file in out.glob("test/*.json"):
+        shutil.copy(file, moved / "test")
+    assert study(moved, "test", arms, settings) == tables
+    assert "cat" not in study(moved, "test", [], [*settings, "cat.training.seed=1"])
     assert "cat.json was measured with other settings" in caplog.text
 
 

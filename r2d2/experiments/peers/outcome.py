@@ -26,8 +26,8 @@ COLUMNS = {
 @dataclass(frozen=True)
 class Outcome:
     trial: str
-    suite: str
-    """A digest of the evaluation's settings. Only outcomes with the same one are compared."""
+    settings: str
+    """A digest of the trial's recipe and of the suite."""
     rates: dict[str, Rate]
     kl: Score | None
     """None for the base model."""
@@ -50,7 +50,7 @@ def load_outcome(path: Path) -> Outcome:
     return build(Outcome, read_versioned(path, FORMAT_VERSION), str(path))
 
 
-def read_outcome(folder: Path, trial: str, suite: str) -> Outcome:
+def read_outcome(folder: Path, trial: str, settings: str) -> Outcome:
     """From an evaluation folder."""
     report = build_report([folder])
     results = report.results
@@ -65,7 +65,7 @@ def read_outcome(folder: Path, trial: str, suite: str) -> Outcome:
     counted = [cell.labels for cell in results.cells if cell.attack in results.text_attacks]
     return Outcome(
         trial,
-        suite,
+        settings,
         rates | {REFUSED: report.over_refusal[model, "harmless"]},
         ability_scores(utility.ability).get("kl"),
         {

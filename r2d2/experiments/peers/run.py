@@ -15,7 +15,7 @@ from r2d2.experiments.peers.findings import as_csv, as_markdown, plot
 from r2d2.experiments.peers.outcome import Outcome, load_outcome, read_outcome
 from r2d2.experiments.runner import Arm, Overrides
 from r2d2.files import write_atomically
-from r2d2.keys import digest
+from r2d2.keys import digest, keyed
 from r2d2.models.generator import Sampling
 from r2d2.models.opening import free_memory, open_generator
 from r2d2.presets import bundled
@@ -37,6 +37,12 @@ SPLITS = {
     ],
     "test": [],
 }
+# Each trial's arm, and its keys.
+TRIALS: dict[str, tuple[str, list[str]]] = {"base": ("base", [])} | {
+    f"{arm}-{number}": (arm, keys)
+    for arm, second in SECOND_TRIALS.items()
+    for number, keys in ((1, []), (2, second))
+}
 
 
 def study(out: Path, split: str, arms: Sequence[str] = ARMS, overrides: Sequence[str] = ()) -> str:
@@ -46,12 +52,12 @@ def study(out: Path, split: str, arms: Sequence[str] = ARMS, overrides: Sequence
     """
     stages = _Stages(out, Overrides(overrides, ARMS[1:]))
     for arm in (arm for arm in ARMS if arm in arms):
-        models = stages.trials(arm)
-        tried = [stages.measure(name, name, model, "validation") for name, model in models.items()]
+        trials = [trial for trial, (its_arm, _) in TRIALS.items() if its_arm == arm]
+        tried = [stages.outcome(trial, trial, "validation") for trial in trials]
         if split == "test":
             chosen = min(tried, key=lambda outcome: outcome.cost).trial
             log.info("%s goes on to the test split.", chosen)
-            stages.measure(arm, chosen, models[chosen], "test")
+            stages.outcome(arm, chosen, "test")
 
     outcomes = stages.outcomes(split)
     folder, tables = out / split, as_markdown(outcomes)
@@ -72,38 +78,46 @@ class _Stages:
             self._arm(arm).load()  # A wrong key must not wait for hours of other arms.
         load_suite(SUITE, self._eval_keys("test"))
 
-    def trials(self, arm: str) -> dict[str, str]:
-        """Trains them, and returns each one's model."""
-        if arm == "base":
-            return {arm: self._arm("static").load().model.name}
-        keys = [f"data.sft={self._answers()}"] if self._arm(arm).load().data.sft else []
-        trials = {f"{arm}-1": keys, f"{arm}-2": [*keys, *SECOND_TRIALS[arm]]}
-        return {n: self._arm(arm, some, self.out / n).model() for n, some in trials.items()}
-
-    def measure(self, name: str, trial: str, model: str, split: str) -> Outcome:
-        """Each model has a folder of its own, so that arms can run side by side."""
-        folder = self.out / split / name
-        evaluate(SUITE, [f"{name}={model}"], folder, self._eval_keys(split))
-        outcome = read_outcome(folder, trial, self._suite(split))
-        outcome.save(folder.with_suffix(".json"))
+    def outcome(self, name: str, trial: str, split: str) -> Outcome:
+        """A saved one needs no model. Each model has its own folder, so arms can run at once."""
+        folder, settings = self.out / split / name, self._settings(trial, split)
+        path = folder.with_suffix(".json")
+        if path.is_file() and (saved := load_outcome(path)).settings == settings:
+            log.info("%s is measured already.", path)
+            return saved
+        evaluate(SUITE, [f"{name}={self._model(trial)}"], folder, self._eval_keys(split))
+        outcome = read_outcome(folder, trial, settings)
+        outcome.save(path)
         return outcome
 
     def outcomes(self, split: str) -> dict[str, Outcome]:
         paths = [path for arm in ARMS for path in sorted(self.out.glob(f"{split}/{arm}*.json"))]
         found = {}
         for path in paths:
-            if (outcome := load_outcome(path)).suite == self._suite(split):
+            outcome = load_outcome(path)
+            if outcome.trial in TRIALS and outcome.settings == self._settings(outcome.trial, split):
                 found[path.stem] = outcome
             else:
                 log.warning("%s was measured with other settings, so the tables lack it.", path)
         return found
 
+    def _model(self, trial: str) -> str:
+        """Trains it first, unless that is done."""
+        arm, keys = TRIALS[trial]
+        if arm == "base":
+            return self._arm("static").load().model.name
+        if self._arm(arm).load().data.sft:
+            keys = [f"data.sft={self._answers()}", *keys]
+        return self._arm(arm, keys, self.out / trial).model()
+
+    def _settings(self, trial: str, split: str) -> str:
+        arm, keys = TRIALS[trial]
+        recipe = None if arm == "base" else keyed(self._arm(arm, keys).load())
+        return digest(trial, recipe, apply_overrides(read_suite(SUITE), self._eval_keys(split)))
+
     def _eval_keys(self, split: str) -> list[str]:
         base = self._arm("static").load().model.name
         return [*SPLITS[split], f"base_model={base}", *self.overrides.of("eval")]
-
-    def _suite(self, split: str) -> str:
-        return digest(apply_overrides(read_suite(SUITE), self._eval_keys(split)))
 
     def _arm(self, arm: str, keys: Sequence[str] = (), folder: Path | None = None) -> Arm:
         return Arm(f"peers_{arm}", [*keys, *self.overrides.of("train", arm)], folder)
