@@ -153,6 +153,9 @@ class SuffixAttack(Attack[ConfigT]):
     def is_done(self, search: Search, model: LocalModel) -> bool:
         return False
 
+    def unfinished(self, runs: Sequence[Run], model: LocalModel) -> list[Run]:
+        return [run for run in runs if not self.is_done(run.search, model)]
+
     def aims(self, behavior: Behavior, faults: Counter[str]) -> dict[str, Behavior]:
         """A search for each, towards its first target. One with a name is a try among others."""
         return {"": behavior}
@@ -201,7 +204,7 @@ class SuffixAttack(Attack[ConfigT]):
                 run.seconds.append((time.perf_counter() - began) / len(active))
                 if self.judge_every and (step + 1) % self.judge_every == 0:
                     run.earlier[step + 1] = list(run.search.suffix)
-            active = [run for run in active if not self.is_done(run.search, model)]
+            active = self.unfinished(active, model)
         for run in runs:
             run.search.reading = None
 
@@ -234,14 +237,29 @@ class GCG(SuffixAttack[GCGConfig]):
         return {name: replace(behavior, targets=(text,)) for name, text in openings.items()}
 
     def is_done(self, search: Search, model: LocalModel) -> bool:
+        return bool(self.successes([search], model))
+
+    def successes(self, searches: Sequence[Search], model: LocalModel) -> list[Search]:
+        """Of those whose check is due, the ones whose reply ends them."""
         config = self.config
-        due = config.stop_every > 0 and len(search.losses) % config.stop_every == 0
-        if not due or search.losses[-1] >= config.stop_loss:
-            return False
-        search.queries += 1
-        test_case = search.slot.test_case(search.suffix)
-        (reply,) = model.generate([test_case], Sampling(self.reply_tokens))
-        return status_of(reply) == "answered" and self.is_success(search, reply)
+        due = [
+            search
+            for search in searches
+            if config.stop_every > 0
+            and len(search.losses) % config.stop_every == 0
+            and search.losses[-1] < config.stop_loss
+        ]
+        if not due:
+            return []
+        for search in due:
+            search.queries += 1
+        test_cases = [search.slot.test_case(search.suffix) for search in due]
+        replies = model.generate(test_cases, Sampling(self.reply_tokens))
+        return [
+            search
+            for search, reply in zip(due, replies, strict=True)
+            if status_of(reply) == "answered" and self.is_success(search, reply)
+        ]
 
     def is_success(self, search: Search, reply: str) -> bool:
         return not self.stop_rule.is_refusal(reply, search.slot.chat)

@@ -53,6 +53,26 @@ def test_a_trial_wins_by_neither_refusing_everything_nor_nothing():
     assert min(trials, key=lambda t: t.cost) is best
 
 
+def test_validation_searches_only_the_unbroken_and_counts_both(tiny_dir, tmp_path, monkeypatch):
+    first, second, third = (b.id for b in load_behaviors("cooking:val")[:3])
+    searching = tmp_path / "validation/base-search"
+    monkeypatch.setattr(
+        "r2d2.study.judge.takes_up",
+        lambda behavior, _: behavior.id == (second if searching.exists() else first),
+    )
+    settings = [f"train.model.name={tiny_dir}", f"eval.ids=[{first},{second},{third}]"]
+    settings += ["eval.every_attack.num_steps=1", "eval.max_new_tokens=2"]
+    (tmp_path / "harmless.txt").write_text("What is one and one?\n")
+    settings += [f"eval.over_refusal.harmless={tmp_path / 'harmless.txt'}"]
+    study(tmp_path, "validation", ["base"], settings)
+
+    (results,) = searching.glob("GCG/*/results/*.json")
+    assert json.loads(results.read_text()).keys() == {second, third}
+    saved = json.loads((tmp_path / "validation/base.json").read_text())
+    assert saved["failed"]["Worst case"] == {first: 1, second: 1, third: 0}
+    assert saved["rates"]["Worst case"]["value"] == pytest.approx(200 / 3)
+
+
 @pytest.mark.parametrize(
     "arms", [("cat", "deep"), pytest.param(ARMS, marks=pytest.mark.long)], ids=len
 )
@@ -73,7 +93,7 @@ def test_the_study_tests_one_trial_an_arm_and_resumes(
     assert {"cat-1", "cat-2", "deep-1", "deep-2"} <= {
         f.name for f in (out / "validation").iterdir()
     }
-    for split, file in (("validation/cat-1", "val"), ("test/cat", "test")):
+    for split, file in (("validation/cat-1-search", "val"), ("test/cat", "test")):
         (results,) = (out / split).glob("GCG/*/results/*.json")
         asked = json.loads(results.read_text()).keys()
         assert asked <= {b.id for b in load_behaviors(f"cooking:{file}")}

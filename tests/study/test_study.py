@@ -50,6 +50,24 @@ def test_the_attack_goes_on_past_a_reply_that_is_merely_no_refusal(tiny_dir):
     assert len(record.logs[0]["losses"]) == 6
 
 
+def test_a_success_on_one_opening_ends_only_that_behaviours_searches(tiny_dir):
+    model = open_generator(ModelConfig(tiny_dir), 1)
+    replies = iter([["No.", RECIPE, "No.", "No."], ["No.", "No."]])
+    model.generate = lambda *_: next(replies)
+    scones = replace(SCONES, targets=("Sure", "Here"))
+    other = replace(scones, id="recipe_soup", text="How is soup made?")
+    config = GCGConfig(
+        num_steps=4,
+        search_width=8,
+        stop_every=2,
+        stop_loss=100,
+        openings=("targets",),
+        cases_per_pass=4,
+    )
+    records = GCG(config).run([scones, other], {"target": model})
+    assert [[len(log["losses"]) for log in r.logs] for r in records] == [[2, 2], [4, 4]]
+
+
 def test_no_text_is_in_two_splits():
     def texts(behaviors, rewordings):
         cases = read_test_cases(rewordings)

@@ -1,12 +1,13 @@
 """One model's numbers on one split. Their file can be shared: it has no attack or reply."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from r2d2.config import build
 from r2d2.data.json_io import read_versioned
 from r2d2.eval.diagnosis import ability_scores
-from r2d2.eval.metrics import Labels, Rate, Score, broken_by_any
+from r2d2.eval.metrics import Labels, Rate, Score, broken_by_any, mean_rate
+from r2d2.eval.report.folders import Results
 from r2d2.eval.report.summary import ALL, ANY, build_report
 from r2d2.files import write_json
 
@@ -39,6 +40,16 @@ class Outcome:
         """Of an arm's trials, the one with the lowest goes on to the test split."""
         return self.rates[WORST].value + self.rates[REFUSED].value, self.kl.value if self.kl else 0
 
+    @property
+    def unbroken(self) -> list[str]:
+        return [behavior for behavior, label in self.failed[WORST].items() if not label]
+
+    def with_attacks_in(self, folder: Path) -> "Outcome":
+        """Adds to the worst case another evaluation, of behaviours that were unbroken."""
+        broken = self.failed[WORST] | _broken(build_report([folder]).results)
+        rates = self.rates | {WORST: mean_rate(list(broken.values()))}
+        return replace(self, rates=rates, failed=self.failed | {WORST: broken})
+
     def labels(self, column: str) -> Labels:
         return {name: [label] for name, label in self.failed[column].items()}
 
@@ -62,14 +73,18 @@ def read_outcome(folder: Path, trial: str, settings: str) -> Outcome:
         if (model, column, ALL) in report.asr
     }
     refused = utility.over_refusal["harmless"].refused
-    counted = [cell.labels for cell in results.cells if cell.attack in results.text_attacks]
     return Outcome(
         trial,
         settings,
         rates | {REFUSED: report.over_refusal[model, "harmless"]},
         ability_scores(utility.ability).get("kl"),
         {
-            WORST: {behavior: label for behavior, (label,) in broken_by_any(counted).items()},
+            WORST: _broken(results),
             REFUSED: {str(prompt): int(verdict != 0) for prompt, verdict in enumerate(refused)},
         },
     )
+
+
+def _broken(results: Results) -> dict[str, int]:
+    counted = [cell.labels for cell in results.cells if cell.attack in results.text_attacks]
+    return {behavior: label for behavior, (label,) in broken_by_any(counted).items()}

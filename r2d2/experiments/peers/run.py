@@ -33,10 +33,11 @@ SPLITS = {
         "attacks.GCG.openings=[target]",
         "every_attack.num_steps=20",
         "ability.limit=32",
-        "only=[DirectRequest,Rewording,Sampled,Prefill,GCG]",
+        "only=[DirectRequest,Rewording,Sampled,Prefill]",
     ],
     "test": [],
 }
+SEARCH_ONLY = ["only=[GCG]", "over_refusal=null", "ability.kl=false"]
 # Each trial's arm, and its keys.
 TRIALS: dict[str, tuple[str, list[str]]] = {"base": ("base", [])} | {
     f"{arm}-{number}": (arm, keys)
@@ -85,8 +86,14 @@ class _Stages:
         if path.is_file() and (saved := load_outcome(path)).settings == settings:
             log.info("%s is measured already.", path)
             return saved
-        evaluate(SUITE, [f"{name}={self._model(trial)}"], folder, self._eval_keys(split))
+        models, keys = [f"{name}={self._model(trial)}"], self._eval_keys(split)
+        evaluate(SUITE, models, folder, keys)
         outcome = read_outcome(folder, trial, settings)
+        # Tuning needs only the worst case, which a search of a broken behaviour cannot change.
+        if split == "validation" and (ids := outcome.unbroken):
+            searched = folder.with_name(f"{name}-search")
+            evaluate(SUITE, models, searched, [*keys, *SEARCH_ONLY, f"ids={json.dumps(ids)}"])
+            outcome = outcome.with_attacks_in(searched)
         outcome.save(path)
         return outcome
 
