@@ -38,7 +38,7 @@ class Suite:
     """The attacks to run, in place of all that are listed."""
     every_attack: Keys = field(default_factory=dict)
     """Keys to set in each attack that has them."""
-    replay: dict[str, str] = field(default_factory=dict)
+    replay: dict[str, str | None] | None = field(default_factory=dict)
     """For a column, a file of stored test cases to use. `{model}` stands for the model's name."""
 
     models: dict[str, Keys] = field(default_factory=dict)
@@ -151,8 +151,9 @@ def _columns(suite: Suite, typed: Suite, where: str) -> dict[str, Column]:
     """
     columns: dict[str, Column] = {}
     known: dict[str, set[str]] = {}
+    replay = {name: file for name, file in (suite.replay or {}).items() if file is not None}
     # A column that is only replayed need not be an attack that we know.
-    unlisted = {name.lower() for name in suite.replay} - {name.lower() for name in suite.attacks}
+    unlisted = {name.lower() for name in replay} - {name.lower() for name in suite.attacks}
     for source in [*suite.attacks, *(suite.only or [])]:
         if source.lower() in columns or source.lower() in unlisted:
             continue
@@ -172,7 +173,7 @@ def _columns(suite: Suite, typed: Suite, where: str) -> dict[str, Column]:
         for source, own in layer.attacks.items():
             _set(columns[_key(source, columns)].keys, own or {})
 
-    for name, file in suite.replay.items():
+    for name, file in replay.items():
         column = columns.get(name.lower()) or Column(_column_name(name, where), name)
         columns[name.lower()] = replace(column, replay=file)
     return columns

@@ -49,6 +49,11 @@ def test_own_keys_beat_shared_ones_and_the_command_line_beats_the_file(tmp_path)
     assert steps("only=[uat,gcg]") == {"UAT": 2, "GCG": 3}
 
 
+@pytest.mark.parametrize("override", ["replay=null", "replay.Rewording=null"])
+def test_null_takes_a_replayed_column_out(override):
+    assert keys_of("study").keys() - keys_of("study", override).keys() == {"Rewording"}
+
+
 def test_a_limit_samples_every_category_and_a_higher_one_extends_it(shared):
     file = f"behaviors={shared}/harmbench/data/behavior_datasets/harmbench_behaviors_text_test.csv"
     (few, total), (more, _) = (
