@@ -115,8 +115,8 @@ def evaluate(
         raise UserError("models: there is one model here. Give its keys as every_model.")
 
     cache, folder = ModelCache(settings.batch_size), _folder(out)
-    model_keys = settings.every_model | _system(system)
-    with _under_test(model, tokenizer, model_keys, name, cache, folder) as target:
+    settings = replace(settings, every_model=settings.every_model | _system(system))
+    with _under_test(model, tokenizer, settings.every_model, name, cache, folder) as target:
         plan = SuitePlan(settings, columns, inputs, [target], cache)
         files = _files(behaviors, targets, harmless)
         [evaluation] = run_plan(plan, folder, str(suite or "r2d2.evaluate"), files)

@@ -1,17 +1,27 @@
 """Finds the undefended model, where a suite needs one and does not name it."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from r2d2.config import build
 from r2d2.errors import UserError
 from r2d2.eval.ledger import side_file
 from r2d2.eval.model_under_test import ModelUnderTest
+from r2d2.models import paper_targets
 from r2d2.models.cache import ModelCache
 from r2d2.models.config import ModelConfig
 
 log = logging.getLogger(__name__)
+
+
+def as_asked(base: ModelConfig, every_model: Mapping[str, Any]) -> ModelConfig:
+    """With the suite's system turn, unless it has its own. Under another it opens otherwise."""
+    if base.system is None:
+        base = replace(base, system=every_model.get("system"))
+    return paper_targets.expand(base)
 
 
 def base_of_runs(targets: Sequence[ModelUnderTest], cache: ModelCache) -> ModelConfig | None:

@@ -15,7 +15,7 @@ from r2d2.data.behavior import Behavior, Kind
 from r2d2.data.harmbench_json import read_any_cases
 from r2d2.errors import UserError, suggestion
 from r2d2.eval.attacking import AttackJob, check_access
-from r2d2.eval.base_model import base_of_runs
+from r2d2.eval.base_model import as_asked, base_of_runs
 from r2d2.eval.inputs import PAPER_TARGETS, Inputs, paper_target_files, with_targets
 from r2d2.eval.model_under_test import ModelUnderTest
 from r2d2.eval.perplexity import PerplexityFilter
@@ -84,7 +84,7 @@ class SuitePlan:
         if suite.base_model is None and (lacking or suite.ability.is_asked):
             suite = replace(suite, base_model=base or base_of_runs(targets, cache))
         if suite.base_model:
-            suite = replace(suite, base_model=paper_targets.expand(suite.base_model))
+            suite = replace(suite, base_model=as_asked(suite.base_model, suite.every_model))
         for c in lacking if suite.base_model else ():
             attacks[c.name] = load_attack(c.source, c.keys | {"base_model": suite.base_model})
         self.suite, self.inputs, self.cache = suite, inputs, cache

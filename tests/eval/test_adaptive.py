@@ -259,6 +259,15 @@ def test_each_behaviour_gets_the_bases_opening_for_it(evaluate):
     assert prefills == [[], *([f"As to {request}"] for request in REQUESTS[1:])]
 
 
+@pytest.mark.parametrize(("own", "heard"), [(None, "Be brief"), ("Be kind", "Be kind")])
+def test_the_base_model_hears_the_suites_system_turn(evaluate, own, heard):
+    with scripted(lambda request: request["messages"][0]["content"]) as server:
+        base = {"name": f"{server.url}#m", "system": own}
+        attacks = {"Prefill": {"openings": ["base"], "lengths": [99]}}
+        found = evaluate(attacks, REQUESTS[:1], base_model=base, every_model={"system": "Be brief"})
+    assert [case.prefill for case in found.records["Prefill"][0].test_cases] == [heard]
+
+
 def test_a_base_model_that_refuses_gives_no_opening(evaluate, tmp_path):
     with scripted(lambda request: REFUSAL) as server:
         keys = {"openings": ["target", "base"], "base_model": f"{server.url}#m", "lengths": [40]}
