@@ -141,6 +141,8 @@ class R2D2Trainer(ResumableTrainer, ChatTrainer):
     def _ask_base_model(self, pool: Pool) -> None:
         """Before the first update, the live weights are the base model's."""
         if self._keeps_answers:
+            if rank() == 0:
+                log.info("Collecting the base model's answers, once, before the first update.")
             with self._attacked() as model:
                 model.batch_size = ASKED_AT_ONCE
                 if isinstance(opening := pool.adversaries.get("opening"), Opening):
