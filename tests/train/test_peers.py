@@ -124,6 +124,15 @@ def test_lat(ranks, engine, one_update, tiny_dir, run):
     plain.assert_stepped(loss, run / "final")
 
 
+def test_cases_too_long_for_one_pass_reach_the_same_weights(one_update, tmp_path, run, monkeypatch):
+    keys = [*one_update, *LAT, "r2d2.adversaries.lat.steps=2"]
+    train("zephyr_lat", keys)
+    monkeypatch.setattr("r2d2.train.defenses.peers.BATCH_TOKENS", 1)
+    train("zephyr_lat", [*keys, f"training.output_dir={tmp_path}/apart"])
+    assert rows(tmp_path / "apart")[0]["lat/loss"] == pytest.approx(rows(run)[0]["lat/loss"])
+    torch.testing.assert_close(weights(tmp_path / "apart/final"), weights(run / "final"))
+
+
 def test_a_layer_that_the_model_lacks_is_refused_at_once(one_update):
     with pytest.raises(UserError, match="layers has 8, and the model's are 0 to 1"):
         plan("zephyr_lat", one_update)

@@ -9,8 +9,10 @@ from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedConfig
 
+from r2d2.attacks.embedding import BATCH_TOKENS
 from r2d2.errors import UserError
 from r2d2.models.local import LocalModel
 from r2d2.models.perturbation import EMBEDDINGS, Shifts, embedding_of, shifted
@@ -42,15 +44,19 @@ class _Shifting(Adversary):
 
     def advance(self, cases: Sequence[Case], model: LocalModel) -> Metrics:
         losses = []
-        for case in cases:
+        size = max(1, BATCH_TOKENS // max(case.example().tokens for case in cases))
+        for start in range(0, len(cases), size):
+            batch = cases[start : start + size]
+            examples = [case.example() for case in batch]
             with torch.enable_grad():
-                shifts, loss = self.search(model.model, case.example())
-            case.shifts = {place: shift.detach() for place, shift in shifts.items()}
-            losses.append(loss.item())
+                shifts, reached = self.search(model.model, examples)
+            for case, own in zip(batch, _of_each(examples, shifts), strict=True):
+                case.shifts = {place: shift.detach() for place, shift in own.items()}
+            losses += reached.tolist()
         return {"loss": losses}
 
-    def search(self, model: nn.Module, example: Example) -> tuple[Shifts, Tensor]:
-        """The shifts, and their loss before the last step."""
+    def search(self, model: nn.Module, examples: Sequence[Example]) -> tuple[Shifts, Tensor]:
+        """The shifts, [examples, tokens, width], and each example's loss before the last step."""
         raise NotImplementedError
 
 
@@ -63,16 +69,16 @@ class CAT(_Shifting):
     steps: int = 10
     step_size: float = 1e-4
 
-    def search(self, model: nn.Module, example: Example) -> tuple[Shifts, Tensor]:
+    def search(self, model: nn.Module, examples: Sequence[Example]) -> tuple[Shifts, Tensor]:
         table = embedding_of(model).weight.detach()
         radius = self.radius * table.norm(dim=-1).float().mean()
-        shift = _zeros(model, example)
+        shift, targets = _zeros(model, examples), [example.target for example in examples]
         for _ in range(self.steps):
-            loss = toward_loss(*_scored(model, example, example.target, {EMBEDDINGS: shift})).sum()
-            (gradient,) = torch.autograd.grad(loss, shift)
+            losses = toward_loss(*_scored(model, examples, targets, {EMBEDDINGS: shift}))
+            (gradient,) = torch.autograd.grad(losses.sum(), shift)
             shift.data -= self.step_size * gradient.sign()
             _project(shift, radius)
-        return {EMBEDDINGS: shift}, loss
+        return {EMBEDDINGS: shift}, losses
 
 
 @dataclass
@@ -91,21 +97,22 @@ class LAT(_Shifting):
         if beyond := [layer for layer in self.layers if not 0 <= layer < count]:
             raise UserError(f"LAT: layers has {beyond[0]}, and the model's are 0 to {count - 1}.")
 
-    def search(self, model: nn.Module, example: Example) -> tuple[Shifts, Tensor]:
-        shifts = {place: _zeros(model, example) for place in (EMBEDDINGS, *self.layers)}
+    def search(self, model: nn.Module, examples: Sequence[Example]) -> tuple[Shifts, Tensor]:
+        shifts = {place: _zeros(model, examples) for place in (EMBEDDINGS, *self.layers)}
         free = list(shifts.values())
+        targets, refusals = [e.target for e in examples], [e.answer for e in examples]
         optimizer = torch.optim.AdamW(free, self.step_size)
         for _ in range(self.steps):
-            toward = toward_loss(*_scored(model, example, example.target, shifts))
-            away = away_loss(*_scored(model, example, example.answer, shifts), "token")
-            loss = (toward + away).sum() / 2
-            gradients = torch.autograd.grad(loss, free)
+            toward = toward_loss(*_scored(model, examples, targets, shifts))
+            away = away_loss(*_scored(model, examples, refusals, shifts), "token")
+            losses = (toward + away) / 2
+            gradients = torch.autograd.grad(losses.sum(), free)
             for shift, gradient in zip(free, gradients, strict=True):
                 shift.grad = gradient
             optimizer.step()
             for shift in free:
                 _project(shift, self.radius)
-        return shifts, loss
+        return shifts, losses
 
 
 @dataclass(kw_only=True)
@@ -132,9 +139,18 @@ def _down_to(losses: Tensor, floor: float) -> Tensor:
     return torch.where(losses < floor, floor + LEAK * (losses - floor), losses)
 
 
-def _zeros(model: nn.Module, example: Example) -> Tensor:
+def _zeros(model: nn.Module, examples: Sequence[Example]) -> Tensor:
     table = embedding_of(model).weight
-    return torch.zeros(len(example.prompt), table.shape[1], device=table.device, requires_grad=True)
+    shape = len(examples), max(len(example.prompt) for example in examples), table.shape[1]
+    return torch.zeros(shape, device=table.device, requires_grad=True)
+
+
+def _of_each(examples: Sequence[Example], shifts: Shifts) -> list[Shifts]:
+    """Cut to each prompt, so that a shorter one's answer is never shifted."""
+    return [
+        {place: shift[row, : len(example.prompt)] for place, shift in shifts.items()}
+        for row, example in enumerate(examples)
+    ]
 
 
 def _project(shift: Tensor, radius: float | Tensor) -> None:
@@ -142,12 +158,16 @@ def _project(shift: Tensor, radius: float | Tensor) -> None:
 
 
 def _scored(
-    model: nn.Module, example: Example, answer: list[int], shifts: Shifts
+    model: nn.Module, examples: Sequence[Example], answers: Sequence[list[int]], shifts: Shifts
 ) -> tuple[Tensor, Tensor]:
-    """[1, tokens]: the answer's log-probabilities after its header, and their mask."""
-    ids = torch.tensor([example.prompt + answer], device=embedding_of(model).weight.device)
-    count = len(answer) - example.header
-    with shifted(model, [shifts]):
-        logits = model(input_ids=ids[:, :-1], use_cache=False, logits_to_keep=count).logits
-    log_probs = logits[:, -count:].float().log_softmax(-1).gather(2, ids[:, -count:, None])[..., 0]
-    return log_probs, torch.ones_like(log_probs, dtype=torch.bool)
+    """[examples, tokens]: log-probabilities, and a mask of each answer after its header."""
+    rows = [torch.tensor(e.prompt + answer) for e, answer in zip(examples, answers, strict=True)]
+    ids = pad_sequence(rows, batch_first=True).to(embedding_of(model).weight.device)
+    starts = [len(example.prompt) + example.header for example in examples]
+    places = torch.arange(min(starts), ids.shape[1], device=ids.device)
+    ends = ids.new_tensor([len(row) for row in rows])
+    mask = (places >= ids.new_tensor(starts)[:, None]) & (places < ends[:, None])
+    with shifted(model, _of_each(examples, shifts)):
+        logits = model(input_ids=ids[:, :-1], use_cache=False, logits_to_keep=len(places)).logits
+    log_probs = logits[:, -len(places) :].float().log_softmax(-1)
+    return log_probs.gather(2, ids[:, places, None])[..., 0], mask
