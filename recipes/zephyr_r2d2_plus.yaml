@@ -1,6 +1,6 @@
 _launch: ...; from r2d2.launch import main; main(__file__); r'''
 # Beyond the paper: a mixed pool, harmless look-alikes, and a held-out choice of checkpoint.
-# Its values are not tuned. docs/results.md has the small-model evidence.
+# Its values are not tuned. `r2d2 study` tries these options on a small model.
 extends: zephyr_r2d2_fast
 
 data:
