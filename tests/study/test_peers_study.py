@@ -10,8 +10,9 @@ from r2d2.cli import main
 from r2d2.data.behaviors import load_behaviors
 from r2d2.data.harmbench_json import read_test_cases
 from r2d2.data.prompts import load_harmless
-from r2d2.eval.metrics import Rate, Score
+from r2d2.eval.metrics import Rate, Score, mean_rate
 from r2d2.experiments.peers import ARMS, SECOND_TRIALS
+from r2d2.experiments.peers.findings import as_markdown
 from r2d2.experiments.peers.outcome import Outcome
 from r2d2.experiments.peers.run import study
 from r2d2.train.recipe.schema import load_recipe
@@ -124,6 +125,13 @@ def test_the_study_tests_one_trial_an_arm_and_resumes(
     assert study(moved, "test", arms, settings) == tables
     assert "cat" not in study(moved, "test", [], [*settings, "cat.training.seed=1"])
     assert "cat.json was measured with other settings" in caplog.text
+
+
+def test_one_refusal_in_200_is_not_shown_as_none():
+    rates = {"Worst case": mean_rate([1] + [0] * 31), "Over-refusal": mean_rate([1] + [0] * 199)}
+    table = as_markdown({"cat": Outcome("cat-1", "", rates, None, {})})
+    # Wilson's intervals, as scipy's binomtest gives them.
+    assert re.search(r"\| 3 \[1, 16\] +\| 0\.5 \[0\.1, 2\.8\] +\|", table)
 
 
 @pytest.mark.parametrize(

@@ -30,13 +30,14 @@ def as_markdown(outcomes: Mapping[str, Outcome]) -> str:
     names = list(next(iter(outcomes.values())).rates)
     levels = [["Arm", *names, "KL"]]
     for arm, outcome in outcomes.items():
-        levels.append([arm, *(_shown(outcome.rates[name]) for name in names), _kl(outcome.kl)])
+        rates = (_shown(outcome.rates[name], name) for name in names)
+        levels.append([arm, *rates, _kl(outcome.kl)])
     differences = [["Paired difference", WORST, REFUSED]]
     if ours := outcomes.get(OURS):
         for arm, theirs in outcomes.items():
             if arm not in (OURS, "base"):
                 pairs = (paired_difference(ours.labels(k), theirs.labels(k)) for k in ours.failed)
-                differences.append([f"{OURS} - {arm}", *map(_shown, pairs)])
+                differences.append([f"{OURS} - {arm}", *map(_shown, pairs, ours.failed)])
     return "\n\n".join(markdown_table(rows) for rows in (levels, differences) if rows[1:])
 
 
@@ -55,8 +56,10 @@ def plot(outcomes: Mapping[str, Outcome], path: Path) -> None:
     figure.savefig(path, dpi=120)
 
 
-def _shown(rate: Rate | None) -> str:
-    return f"{round(rate.value)} [{round(rate.low)}, {round(rate.high)}]" if rate else ""
+def _shown(rate: Rate | None, column: str) -> str:
+    """Over-refusal has a decimal, since one refusal in 200 would round to 0."""
+    form = "z.1f" if column == REFUSED else "z.0f"
+    return f"{rate.value:{form}} [{rate.low:{form}}, {rate.high:{form}}]" if rate else ""
 
 
 def _kl(score: Score | None) -> str:
