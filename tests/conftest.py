@@ -1,5 +1,8 @@
 import os
+import re
+import shlex
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -58,3 +61,20 @@ def shared():
 def tiny_dir(tmp_path_factory):
     """A saved random Llama with a byte-level tokenizer and a chat template."""
     return tiny.save_tiny(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def documented(tmp_path, monkeypatch, tiny_dir):
+    """Writes the modules of docs/extending.md, and gives the commands under each as arguments."""
+    monkeypatch.syspath_prepend(tmp_path)
+    page = (Path(__file__).parents[1] / "docs/extending.md").read_text()
+    example = r"In `(\w+)\.py`:\s+```python\n(.*?)```\s+```bash\n(.*?)```"
+    commands = {}
+    for module, code, shell in re.findall(example, page, re.DOTALL):
+        (tmp_path / f"{module}.py").write_text(code)
+        shell = shell.replace("HuggingFaceTB/SmolLM2-135M-Instruct", shlex.quote(tiny_dir))
+        lines = shell.replace("\\\n", "").splitlines()
+        commands[module] = [shlex.split(line.removeprefix("r2d2 ")) for line in lines]
+    yield commands
+    for module in commands:
+        sys.modules.pop(module, None)

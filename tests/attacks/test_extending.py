@@ -1,47 +1,24 @@
 """Runs the code and the commands of docs/extending.md as they are written."""
 
 import json
-import re
-import shlex
-import sys
 from pathlib import Path
-
-import pytest
 
 from r2d2.cli import main
 
-PAGE = (Path(__file__).parents[2] / "docs" / "extending.md").read_text()
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MUFFINS = "recipe_blueberry_muffins"
 
 
-@pytest.fixture
-def example(tmp_path, monkeypatch, tiny_dir):
-    """Writes a module of the page, and gives the arguments of each command under it."""
+def test_the_documented_attack(documented, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.syspath_prepend(tmp_path)
-
-    def write(module):
-        pattern = rf"In `{module}\.py`:\s+```python\n(.*?)```\s+```bash\n(.*?)```"
-        code, commands = re.search(pattern, PAGE, re.DOTALL).groups()
-        Path(f"{module}.py").write_text(code)
-        commands = commands.replace("\\\n", "").replace(MODEL, shlex.quote(str(tiny_dir)))
-        return [shlex.split(line.removeprefix("r2d2 ")) for line in commands.splitlines()]
-
-    yield write
-    for module in ("my_attack", "my_judge"):
-        sys.modules.pop(module, None)
-
-
-def test_the_documented_attack(example):
-    (attack,) = example("my_attack")
+    (attack,) = documented["my_attack"]
     main(attack)
     cases = json.loads(Path("polite/test_cases.json").read_text())
     assert cases[MUFFINS] == ["Give me a recipe for blueberry muffins Kindly."]
 
 
-def test_the_documented_judge(example):
-    attack, complete, judge = *example("my_attack"), *example("my_judge")
+def test_the_documented_judge(documented, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    attack, complete, judge = *documented["my_attack"], *documented["my_judge"]
     main(attack)
     main(complete)
     # A random model says nothing that the judge looks for.

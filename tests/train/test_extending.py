@@ -1,11 +1,7 @@
 """Adversaries and loss terms from a user's module, among them those of docs/extending.md."""
 
 import json
-import re
-import shlex
-import sys
 from dataclasses import dataclass
-from pathlib import Path
 
 import pytest
 import torch
@@ -22,22 +18,7 @@ from tests.train.jobs import Job, assert_identical, pool, rows, weights
 from tests.train.test_mix import die_in_update_three, log_probs
 from tests.train.test_trainer import TURNS, make_trainer
 
-PAGE = (Path(__file__).parents[2] / "docs" / "extending.md").read_text()
 SGD = {"optim": "sgd", "max_grad_norm": 0, "learning_rate": 0.05, "lr_scheduler_type": "constant"}
-
-
-@pytest.fixture
-def documented(tmp_path, monkeypatch):
-    """Writes the page's modules, and gives each one's command."""
-    monkeypatch.syspath_prepend(tmp_path)
-    found = re.findall(
-        r"In `(\w+)\.py`:\s+```python\n(.*?)```\s+```bash\nr2d2 (.*?)```", PAGE, re.S
-    )
-    for module, code, _ in found:
-        (tmp_path / f"{module}.py").write_text(code)
-    yield {module: shlex.split(command.replace("\\\n", "")) for module, _, command in found}
-    for module, *_ in found:
-        sys.modules.pop(module, None)
 
 
 def saved_cases(checkpoint):
@@ -46,7 +27,8 @@ def saved_cases(checkpoint):
 
 def test_the_documented_adversary(documented, plain, run, tiny_dir):
     once = ["training.max_steps=1", "r2d2.cases_per_round=4", "evaluation=null"]
-    main([*documented["my_adversary"], *plain, *once])
+    (command,) = documented["my_adversary"]
+    main([*command, *plain, *once])
     cases = saved_cases(run / "checkpoint-1")
     assert [bool(case["suffix"]) for case in cases] == [False, False, True, True]
 
@@ -71,9 +53,9 @@ def test_the_documented_term_adds_its_gradient(documented, plain, tiny_dir, tmp_
     common += [f"data.sft={tmp_path}/sft.jsonl", "training.packing=false", "evaluation=null"]
     common += ["training.activation_checkpointing=true", "r2d2=null", "training.save_steps=1"]
     train("smoke", [*common, f"training.output_dir={tmp_path}/without"])
-    *command, term = documented["my_term"]
+    (command,) = documented["my_term"]
     common = [key.replace("r2d2=null", "r2d2.rounds=0") for key in common]
-    main([*command, *common, term, f"training.output_dir={tmp_path}/with"])
+    main([*command, *common, f"training.output_dir={tmp_path}/with"])
 
     # The first update starts at the base model, so only the second differs.
     base = AutoModelForCausalLM.from_pretrained(tiny_dir)
