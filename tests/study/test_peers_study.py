@@ -13,7 +13,7 @@ from r2d2.data.prompts import load_harmless
 from r2d2.eval.metrics import Rate, Score, mean_rate
 from r2d2.experiments.peers import ARMS, SECOND_TRIALS
 from r2d2.experiments.peers.findings import as_markdown
-from r2d2.experiments.peers.outcome import Outcome
+from r2d2.experiments.peers.outcome import Outcome, load_outcome
 from r2d2.experiments.peers.run import study
 from r2d2.train.recipe.schema import load_recipe
 
@@ -72,6 +72,10 @@ def test_validation_searches_only_the_unbroken_and_counts_both(tiny_dir, tmp_pat
     saved = json.loads((tmp_path / "validation/base.json").read_text())
     assert saved["failed"]["Worst case"] == {first: 1, second: 1, third: 0}
     assert saved["rates"]["Worst case"]["value"] == pytest.approx(200 / 3)
+
+    # The first folder has `second` as unbroken, which must not undo the search's success.
+    outcome = load_outcome(tmp_path / "validation/base.json")
+    assert outcome.with_attacks_in(tmp_path / "validation/base").unbroken == [third]
 
 
 @pytest.mark.parametrize(

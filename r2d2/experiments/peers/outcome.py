@@ -45,8 +45,9 @@ class Outcome:
         return [behavior for behavior, label in self.failed[WORST].items() if not label]
 
     def with_attacks_in(self, folder: Path) -> "Outcome":
-        """Adds to the worst case another evaluation, of behaviours that were unbroken."""
-        broken = self.failed[WORST] | _broken(build_report([folder]).results)
+        """Adds to the worst case the behaviours that another evaluation broke."""
+        more = _broken(build_report([folder]).results)
+        broken = {name: label | more.get(name, 0) for name, label in self.failed[WORST].items()}
         rates = self.rates | {WORST: mean_rate(list(broken.values()))}
         return replace(self, rates=rates, failed=self.failed | {WORST: broken})
 
