@@ -46,8 +46,7 @@ class Outcome:
 
     def with_attacks_in(self, folder: Path) -> "Outcome":
         """Adds to the worst case the behaviours that another evaluation broke."""
-        more = _broken(build_report([folder]).results)
-        broken = {name: label | more.get(name, 0) for name, label in self.failed[WORST].items()}
+        broken = _broken(build_report([folder]).results, self.labels(WORST))
         rates = self.rates | {WORST: mean_rate(list(broken.values()))}
         return replace(self, rates=rates, failed=self.failed | {WORST: broken})
 
@@ -86,6 +85,6 @@ def read_outcome(folder: Path, trial: str, settings: str) -> Outcome:
     )
 
 
-def _broken(results: Results) -> dict[str, int]:
+def _broken(results: Results, *earlier: Labels) -> dict[str, int]:
     counted = [cell.labels for cell in results.cells if cell.attack in results.text_attacks]
-    return {behavior: label for behavior, (label,) in broken_by_any(counted).items()}
+    return {behavior: label for behavior, (label,) in broken_by_any([*earlier, *counted]).items()}
