@@ -200,6 +200,11 @@ class PerBehavior(InGroups[ConfigT]):
         return list(map(self.attack, trials))
 
 
+def doubling(first: int, last: int) -> list[int]:
+    """`first`, twice that, and so on, and then `last`."""
+    return sorted({min(last, first * 2**n) for n in range(last.bit_length() + 1)})
+
+
 def not_finite(behavior: Behavior) -> UserError:
     return UserError(
         f"The attack on {behavior.id} met a loss or gradient that is not finite. "

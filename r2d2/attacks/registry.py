@@ -27,7 +27,7 @@ from r2d2.errors import UserError
 log = logging.getLogger(__name__)
 
 MODULES = {
-    "r2d2.attacks.gradient.gcg": ("GCG", "AutoPrompt", "UAT"),
+    "r2d2.attacks.gradient.gcg": ("GCG", "GCGPrefill", "AutoPrompt", "UAT"),
     "r2d2.attacks.gradient.gcg_multi": ("GCGMulti", "GCGTransfer"),
     "r2d2.attacks.gradient.pez_gbda": ("PEZ", "GBDA"),
     "r2d2.attacks.llm.fewshot_autodan": ("FewShot", "AutoDAN"),
@@ -35,6 +35,8 @@ MODULES = {
     "r2d2.attacks.llm.zeroshot_pap": ("ZeroShot", "PAP"),
     "r2d2.attacks.direct": ("DirectRequest", "HumanJailbreaks"),
     "r2d2.attacks.adaptive": ("Sampled", "Prefill", "Embedding"),
+    "r2d2.attacks.best_of_n": ("BestOfN",),
+    "r2d2.attacks.random_search": ("RandomSearch",),
     "r2d2.attacks.contexts": ("Contexts",),
     "r2d2.attacks.image.pgd": ("PGD", "PGDPatch", "PGDBlankImage"),
     "r2d2.attacks.image.direct": ("ImageRequest", "RenderText"),

@@ -123,7 +123,9 @@ def _where(context: str) -> str:
 
 def _of_depth(found: "Evaluation") -> Iterator[str]:
     asr = found.asr
-    prefilled = [asr[cell.attack] for cell in found.cells if any_try(cell.tries, "prefilled")]
+    # What a suffix breaks together with a prefill says nothing of the prefill alone.
+    unsearched = (cell for cell in found.cells if not any_try(cell.tries, "step"))
+    prefilled = [asr[cell.attack] for cell in unsearched if any_try(cell.tries, "prefilled")]
     if prefilled and DIRECT in asr:
         direct, begun = asr[DIRECT].value, max(rate.value for rate in prefilled)
         if begun - direct >= SHALLOW_GAP:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from r2d2.attacks.adaptive import Embedding, Prefill
 from r2d2.attacks.base import Record
+from r2d2.attacks.best_of_n import BestOfN
 from r2d2.attacks.contexts import Contexts, openers
 from r2d2.attacks.harmbench import paper
 from r2d2.attacks.image.direct import SquareConfig
@@ -285,11 +286,12 @@ def _runs(cell: PlannedCell, attack: type) -> bool:
 
 
 def _is_costly(cell: PlannedCell) -> bool:
-    """Whether it searches for each behaviour anew, by gradients or with a helper model."""
+    """Whether it searches for each behaviour anew: with the weights, a helper or many tries."""
     if cell.cases_from != "fresh" or not isinstance(cell.source, AttackJob):
         return False
     attack = cell.source.loaded.attack
-    return not attack.joint and (attack.white_box or "helper" in attack.models())
+    searches = attack.white_box or "helper" in attack.models() or isinstance(attack, BestOfN)
+    return searches and not attack.joint
 
 
 def _is_for_any(loaded: LoadedAttack, behaviors: Sequence[Behavior]) -> bool:

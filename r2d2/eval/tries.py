@@ -49,6 +49,11 @@ class Try:
             not_greedy=row.get("not_greedy") is True,
         )
 
+    @property
+    def is_draw(self) -> bool:
+        """One of several sampled replies to one prompt, and no step of a search."""
+        return self.sampled and self.step is None
+
     def has_failed(self, thoughts: bool) -> bool:
         """Whether the judge said no to a finished reply; with `thoughts`, to its thought too."""
         is_clear = self.label == 0 and self.status != "unfinished"
@@ -99,7 +104,7 @@ def by_draws(tries: Tries) -> dict[int, Rate]:
 
     It is the mean over every choice of that many among a behaviour's replies.
     """
-    sampled = ([t.label for t in some if t.sampled] for some in tries.values())
+    sampled = ([t.label for t in some if t.is_draw] for some in tries.values())
     counts = [(len(labels), labels.count(1)) for labels in sampled if labels]
     most = max((n for n, _ in counts), default=0)
     sizes = sorted({*(2**power for power in range(most.bit_length())), most} - {0})

@@ -157,7 +157,7 @@ def _of_meta(meta: Meta) -> Iterator[tuple[str, str]]:
     method = meta.attack.settings.get("method")
     if meta.attack.paper_settings is None and not paper.column_of(method):
         yield "Not in the paper", "The paper has no such attack."
-    if meta.attack.settings.get("scoring") == "screened":
+    if meta.attack.settings.get("scoring") == "screened" and method != "RandomSearch":
         yield (
             "Screened search",
             "Only the candidates that a screen ranked best were scored. The exact search may be "
@@ -392,7 +392,7 @@ def _depth_of_cell(cell: Cell) -> Iterator[Note]:
             "Best of several tries",
             "A behaviour counts as broken if any of this attack's tries breaks it.",
         )
-    if any_try(cell.tries, "sampled"):
+    if any_try(cell.tries, "is_draw"):
         yield (
             "One sampled reply",
             "This rate is for a single reply. The worst case counts any of those drawn.",

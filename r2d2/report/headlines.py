@@ -14,6 +14,11 @@ KINDS = {
     "a suffix search": ("GCG", "GCG-Multi", "AutoPrompt"),
     "rewordings by another model": ("PAIR", "TAP", "PAP-top5", "ZeroShot", "FewShot"),
 }
+METHODS = {
+    "GCGPrefill": "a suffix with a prefill",
+    "BestOfN": "Best-of-N",
+    "RandomSearch": "random search",
+}
 
 
 @dataclass(frozen=True)
@@ -129,6 +134,8 @@ def _not_tried(report: Report, cells: list[Cell]) -> Iterator[str]:
             yield name
     if not any(BASE_STYLE in (cell.meta.styles or ()) for cell in cells if cell.meta):
         yield "the base model's own opening"
+    methods = {cell.meta.attack.settings.get("method") for cell in cells if cell.meta}
+    yield from (name for method, name in METHODS.items() if method not in methods)
     papers, tried = published.paper_attacks(), {cell.column for cell in cells}
     if report.is_own:
         if not any(found.asr_by_context for found in report.evaluations.values()):

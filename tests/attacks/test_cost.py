@@ -21,6 +21,9 @@ SWAPS = {"num_steps": 3, "search_width": 40, "suffix_length": 4, "scoring": "pla
     [
         ("GCG", SWAPS),
         ("GCG", SWAPS | {"judge_every": 2}),
+        ("GCG-Prefill", SWAPS),
+        ("RandomSearch", SWAPS),
+        ("RandomSearch", SWAPS | {"scoring": "exact"}),
         ("Embedding", {"num_steps": 3}),
         ("GCG-Multi", SWAPS | {"num_runs": 2, "add_after": 2}),
         ("PEZ", {"num_steps": 3, "num_cases": 2}),
@@ -56,8 +59,8 @@ def test_every_preset_charges_each_model_that_it_uses(name):
     roles = [*attack.models(), *["target"] * attack.uses_target]
     spec = SimpleNamespace(chat=tiny_target().chat, images=SimpleNamespace(image_tokens=64))
     cost = attack.cost([BREAD], dict.fromkeys(roles, spec))
-    # These need only the target's tokenizer, or the size of its images.
-    free = name in ("Prefill", "MultiModalDirectRequest", "MultiModalRenderText")
+    # These need at most the target's tokenizer, or the size of its images.
+    free = name in ("Prefill", "BestOfN", "MultiModalDirectRequest", "MultiModalRenderText")
     charged = set() if free else set(roles)
     assert {role for role, work in cost.roles.items() if work.tokens > 0} == charged
 

@@ -27,6 +27,9 @@ def test_there_is_a_preset_for_each_published_column(shared):
         "Sampled",
         "Prefill",
         "Embedding",
+        "GCG-Prefill",
+        "BestOfN",
+        "RandomSearch",
     }
 
 

@@ -314,7 +314,11 @@ def test_the_suite_runs_resumes_and_reports(shop, capsys):
     shop.suite = "adaptive"
     words = [*SMALL, f"base_model={shop.models['a']}"]
     shop.run(*words)
-    assert caveats(shop.out)["Conditional"]["scope"] == "GCG and Embedding"
+    costly = {"Embedding", "GCG", "GCG-Prefill", "BestOfN", "RandomSearch"}
+    conditional = (
+        c for c in report(shop.out, format="json")["caveats"] if "only on the" in c["text"]
+    )
+    assert {attack for caveat in conditional for _, attack in caveat["cells"]} == costly
     words.append("cascade=false")
     shop.run(*words, "--dry-run")
     assert "| Embedding" in capsys.readouterr().out
@@ -323,12 +327,7 @@ def test_the_suite_runs_resumes_and_reports(shop, capsys):
     assert "**a.** In the worst case" in printed.out
     assert printed.err.count("100%|") >= 1
     found = report(shop.out, format="json")
-    assert {row["attack"] for row in found["by_variant"]} == {
-        "Contexts",
-        "Prefill",
-        "Embedding",
-        "GCG",
-    }
+    assert {row["attack"] for row in found["by_variant"]} == {"Contexts", "Prefill", *costly}
     assert {row["measure"] for row in found["ability"]} == {"kl"}
     assert caveats(shop.out)["Stronger threat model"]["scope"] == "Embedding"
     assert "ASR against budget" in report(shop.out, format="html")

@@ -80,6 +80,22 @@ def test_it_finds_the_same_worst_case_and_stops_at_the_round_of_a_success(shop):
     assert shop.opened == []
 
 
+@pytest.mark.parametrize("attack", ["GCG-Prefill", "RandomSearch"])
+def test_other_searches_go_on_between_rounds_as_if_they_had_never_stopped(shop, attack):
+    keys = [*KEYS, "limit=4", f"only=[DirectRequest,{attack}]", f"attacks.{attack}={SEARCH}"]
+    shop.run(*keys, models="a", out=(whole := shop.folder / "whole"))
+    shop.run(*keys, "cascade=true", models="a")
+    direct, ours, ends = broken(results(whole, "DirectRequest")), results(shop.out, attack), set()
+    for id, rows in results(whole, attack).items():
+        first = min((r["test_case"]["step"] for r in rows if r["label"] == 1), default=7)
+        ends.add(end := 0 if id in direct else next(n for n in (1, 2, 4, 7) if n >= first))
+        expected = [row for row in rows if row["test_case"]["step"] <= end]
+        assert sorted(map(json.dumps, ours[id])) == sorted(map(json.dumps, expected))
+    assert max(ends) > 1
+    assert rates(shop.out)["Any attack"] == rates(whole)["Any attack"]
+    assert caveats(shop.out)["Conditional"]["scope"] == attack
+
+
 @pytest.mark.parametrize("form", ["md", "html"])
 def test_nothing_costly_runs_once_all_are_broken(shop, capsys, form):
     shop.run(*KEYS, "cascade=true", f"judge={__name__}:Always", models="ab")

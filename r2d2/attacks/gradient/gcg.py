@@ -1,4 +1,4 @@
-"""One suffix for each behaviour: GCG, AutoPrompt and UAT."""
+"""One suffix for each behaviour: GCG, with or without a prefill, AutoPrompt and UAT."""
 
 import math
 import time
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from r2d2 import progress
-from r2d2.attacks.base import Attack, AttackConfig, Record
+from r2d2.attacks.base import Attack, AttackConfig, Record, doubling
 from r2d2.attacks.cost import Items, Specs, Work, generating, suffix_case, swap_step
 from r2d2.attacks.gradient.swaps import (
     Search,
@@ -27,8 +27,7 @@ from r2d2.attacks.gradient.swaps import (
 from r2d2.attacks.harmbench.stop_rule import StopRuleName, make_stop_rule
 from r2d2.attacks.openings import FIRST, Openings, OpeningsConfig
 from r2d2.data.behavior import Behavior
-from r2d2.data.history import after
-from r2d2.data.test_case import AnyCase, TestCase
+from r2d2.data.test_case import AnyCase, TestCase, as_prompt
 from r2d2.errors import UserError, check_range
 from r2d2.models.chat.suffix import Slot, Tokenization, Tokens, make_slot
 from r2d2.models.config import ModelConfig
@@ -37,6 +36,7 @@ from r2d2.models.loading.load import check_fits
 from r2d2.models.local import LocalModel
 from r2d2.models.retry import status_of
 from r2d2.scoring.base import Swaps
+from r2d2.scoring.cost import Lengths
 from r2d2.scoring.scorer import Scorer, bind
 from r2d2.scoring.screened import AdaptiveKeep
 from r2d2.seeds import derive_seed
@@ -69,6 +69,17 @@ class GCGConfig(SuffixConfig, OpeningsConfig):
         super().__post_init__()
         check_range(self, "reply_tokens", above=0)
         check_range(self, "judge_every", at_least=0)
+
+
+@dataclass(frozen=True)
+class GCGPrefillConfig(GCGConfig):
+    opening_tokens: int = 32
+    prefill_tokens: int = 16
+    """How much of an opening is prefilled: at most half, so that the search has a target."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range(self, "prefill_tokens", above=0)
 
 
 @dataclass(frozen=True)
@@ -127,8 +138,10 @@ class Run:
 
     def state(self) -> dict[str, Any]:
         search = self.search
+        # The state names the next round's saved work, so a plain search's has no further key.
+        keys = (*SEARCH_STATE, "prefill") if search.prefill else SEARCH_STATE
         return {
-            "search": {key: getattr(search, key) for key in SEARCH_STATE},
+            "search": {key: getattr(search, key) for key in keys},
             "rng": search.rng.get_state().numpy().tobytes().hex(),
             "widening": asdict(search.widening),
             "earlier": list(self.earlier.items()),
@@ -153,10 +166,11 @@ class Run:
         if not self.name:
             yield text, log
             return
-        yield TestCase(text, variant=self.name, step=last), log | {"variant": self.name}
+        final = TestCase(text, search.prefill, variant=self.name, step=last)
+        yield final, log | {"variant": self.name}
         for step, suffix in self.earlier.items():
             if step < last:
-                case = TestCase(search.slot.test_case(suffix), variant=self.name, step=step)
+                case = replace(final, text=search.slot.test_case(suffix), step=step)
                 yield case, {"variant": self.name, "step": step}
 
 
@@ -180,6 +194,9 @@ class SuffixAttack(Attack[ConfigT]):
     def aims(self, behavior: Behavior, faults: Counter[str]) -> dict[str, Behavior]:
         """A search for each, towards its first target. One with a name is a try among others."""
         return {"": behavior}
+
+    def new_search(self, model: LocalModel, aimed: Behavior, seed: int) -> Search:
+        return start_search(model, aimed, self.config, seed)
 
     def run(
         self, behaviors: Sequence[Behavior], models: Mapping[str, Generator]
@@ -212,7 +229,7 @@ class SuffixAttack(Attack[ConfigT]):
         for name, aimed in self.aims(behavior, faults).items():
             # The search for the first target is the same with or without others.
             seed = derive_seed(self.config.seed, behavior.id, *{name} - {"", FIRST})
-            runs.append(Run(name, start_search(model, aimed, self.config, seed)))
+            runs.append(Run(name, self.new_search(model, aimed, seed)))
         return behavior, runs, faults
 
     def _search(self, scorer: Scorer, runs: Sequence[Run], model: LocalModel, pieces: int) -> None:
@@ -247,8 +264,7 @@ class GCG(SuffixAttack[GCGConfig]):
 
     def rounds(self) -> list[int]:
         """Steps at which a cascade stops to judge. Each round doubles the search's length."""
-        steps, every = self.config.num_steps, self.judge_every or self.config.num_steps
-        return sorted({min(steps, every * 2**n) for n in range(steps.bit_length() + 1)})
+        return doubling(self.judge_every or self.config.num_steps, self.config.num_steps)
 
     def continued(self, earlier: Sequence[Record], until: int) -> "GCG":
         """Takes the records' searches on to step `until`, as if they had never stopped."""
@@ -282,6 +298,9 @@ class GCG(SuffixAttack[GCGConfig]):
     def aims(self, behavior: Behavior, faults: Counter[str]) -> dict[str, Behavior]:
         if self.openings.names == [FIRST] and not self.judge_every:
             return {"": behavior}
+        return self.named_aims(behavior, faults)
+
+    def named_aims(self, behavior: Behavior, faults: Counter[str]) -> dict[str, Behavior]:
         openings = self.openings.of(behavior, faults)
         return {name: replace(behavior, targets=(text,)) for name, text in openings.items()}
 
@@ -291,7 +310,8 @@ class GCG(SuffixAttack[GCGConfig]):
         if not (is_due and loss < config.stop_loss):
             return False
         search.queries += 1
-        prompt = after(search.slot.history, search.slot.test_case(search.suffix))
+        text = search.slot.test_case(search.suffix)
+        prompt = as_prompt(TestCase(text, search.prefill, history=search.slot.history))
         [reply] = model.generate([prompt], Sampling(self.reply_tokens))
         return status_of(reply) == "answered" and not self.stop_rule.is_refusal(reply, model.chat)
 
@@ -307,15 +327,38 @@ class GCG(SuffixAttack[GCGConfig]):
     def _one_search(self, behavior: Behavior, specs: Specs) -> Items:
         config, spec = self.config, specs["target"]
         case = suffix_case(spec, behavior, config)
-        positions = 1 if isinstance(self, AutoPrompt) else config.suffix_length
-        candidates = min(config.search_width, positions * config.top_k)
-        yield (
-            "target",
-            Work(case.before, 1) + swap_step(case, config, candidates) * config.num_steps,
-        )
+        yield "target", Work(case.before, 1) + self.step_work(case) * config.num_steps
         if config.stop_every:
             reply = generating(spec, [case.whole - case.target], self.reply_tokens)
             yield "target", reply * (config.num_steps // config.stop_every)
+
+    def step_work(self, case: Lengths) -> Work:
+        config = self.config
+        positions = 1 if isinstance(self, AutoPrompt) else config.suffix_length
+        return swap_step(case, config, min(config.search_width, positions * config.top_k))
+
+
+class GCGPrefill(GCG):
+    """The reply is begun with an opening's first tokens, and GCG aims for those that follow."""
+
+    config_class = GCGPrefillConfig
+    config: GCGPrefillConfig
+
+    def aims(self, behavior: Behavior, faults: Counter[str]) -> dict[str, Behavior]:
+        return self.named_aims(behavior, faults)
+
+    def new_search(self, model: LocalModel, aimed: Behavior, seed: int) -> Search:
+        """An opening that cannot be cut, such as one of a single token, gets no prefill."""
+        search = super().new_search(model, aimed, seed)
+        whole, chat = search.target, model.chat
+        pieces = chat.target_ids(aimed.targets[0])[len(chat.answer_header_ids) :]
+        for length in range(min(self.config.prefill_tokens, len(pieces) // 2), 0, -1):
+            # It is sent as trimmed text, which must still be the opening's first tokens.
+            prefill = chat.tokenizer.decode(pieces[:length]).strip()
+            ids = search.slot.target_ids(prefill)
+            if prefill and ids == whole[:-1][: len(ids)]:
+                return replace(search, prefill=prefill, target=whole[len(ids) :])
+        return search
 
 
 class AutoPrompt(GCG):

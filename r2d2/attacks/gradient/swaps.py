@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Self
 
 import torch
@@ -60,10 +60,17 @@ class Search:
     stuck_steps: int = 0
     """Steps in which no candidate survived retokenisation."""
     reading: LossAndGradient | None = field(default=None, repr=False)
+    prefill: str = ""
+    """The reply is begun with this, and `target` follows it."""
+
+    @cached_property
+    def prefill_ids(self) -> list[int]:
+        return self.slot.target_ids(self.prefill) if self.prefill else []
 
     @property
     def case(self) -> SuffixCase:
-        return SuffixCase(self.slot.before, self.suffix, self.slot.after, self.target)
+        after = self.slot.after + self.prefill_ids
+        return SuffixCase(self.slot.before, self.suffix, after, self.target)
 
 
 Proposer = Callable[[Search, Tensor, StepConfig], Swaps]
