@@ -253,7 +253,8 @@ def read_inputs(suite: Suite, behaviors: Sequence[Behavior] = ()) -> Inputs:
     sets = {name: spec for name, spec in (suite.over_refusal or {}).items() if spec is not None}
 
     def sample(rows: list[Any]) -> list[Any]:
-        return fixed_sample(rows, suite.harmless_limit, "harmless")
+        places = fixed_sample(range(len(rows)), suite.harmless_limit, "harmless", name=str)
+        return [rows[place] for place in places]
 
     kinds = ([b for b in chosen if b.is_of(kind)] for kind in PAPER_TARGETS)
     kept = {b.id for some in kinds for b in fixed_sample(some, suite.limit, name=lambda b: b.id)}

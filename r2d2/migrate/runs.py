@@ -107,6 +107,8 @@ def former_settings(
     ]
     if kept:
         log.warning("%s keeps what it began with: %s.", recipe.folder, ", ".join(kept))
+    if keeps_all_rows(record) and recipe.r2d2.harmless_per_update:
+        log.warning("%s goes on with today's losses, against broken-off answers.", recipe.folder)
     # Its behaviours may be the user's own, for which a new run has to name its judge.
     if recipe.evaluation and isinstance(judge := recipe.evaluation.judge, DefaultJudge):
         kept.insert(0, f"evaluation.judge={judge.name}")

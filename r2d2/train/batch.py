@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import torch
@@ -39,6 +40,14 @@ class Example:
     shifts: Shifts = field(default_factory=dict, compare=False)
     reference: tuple[Tensor, ...] = field(default=(), compare=False)
     """For a harmless prompt: the base model's likeliest ids and their log-probabilities."""
+    is_moved: bool = False
+    """The answer was given to another prompt or in another context, where `reference` holds."""
+    exits: list[int] = field(default_factory=list)
+    """Labels in place of the prompt's last tokens, a prefill's: how to refuse at each of them."""
+
+    @property
+    def labels(self) -> list[int]:
+        return [IGNORED] * (len(self.prompt) - len(self.exits)) + self.exits + self.answer
 
     @property
     def tokens(self) -> int:
@@ -47,8 +56,8 @@ class Example:
     @property
     def on_target(self) -> "Example":
         """The row whose answer is what the target says."""
-        header = self.header
-        return replace(self, prompt=self.prompt + self.target[:header], answer=self.target[header:])
+        prompt, answer = self.prompt + self.target[: self.header], self.target[self.header :]
+        return replace(self, prompt=prompt, answer=answer, exits=[])
 
 
 @dataclass(frozen=True)
@@ -199,7 +208,7 @@ class Batcher:
     def _passes(self, rows: Sequence[Example]) -> Passes:
         # Padding is on the right, where causal attention never looks, so no mask is needed.
         ids = self._padded([e.prompt + e.answer for e in rows], 0)
-        labels = self._padded([[IGNORED] * len(e.prompt) + e.answer for e in rows], IGNORED)
+        labels = self._padded([e.labels for e in rows], IGNORED)
         shifts = [e.shifts for e in rows]
         return Passes(self.model, self.base_model, {"input_ids": ids}, labels, shifts)
 
@@ -214,7 +223,10 @@ class Microbatches:
     def __init__(self, examples: Sequence[Example] = (), parts: int = 0) -> None:
         self.examples, mine = examples, my_share(examples)
         self.parts = parts
-        self.shares = [mine[part::parts] for part in range(parts)] if examples else []
+        # Rows of about one length go together, which saves padding.
+        rows = iter(sorted(mine, key=lambda example: -example.tokens))
+        sizes = (len(mine[part::parts]) for part in range(parts if examples else 0))
+        self.shares = [list(islice(rows, size)) for size in sizes]
 
     def __bool__(self) -> bool:
         return bool(self.shares)

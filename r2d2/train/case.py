@@ -20,6 +20,8 @@ from r2d2.train.config import AlgorithmConfig
 
 AIM = "target ids"
 """In a case's state, the ids that it aims at in place of its target."""
+LEAD = "lead"
+"""In a case's state, how many tokens of a prefill go by before a refusal is taught."""
 
 
 @dataclass(frozen=True)
@@ -97,7 +99,10 @@ class Case:
         return self._slot
 
     def example(self) -> Example:
-        """What the losses see. After a prefill, the target and the refusal go on from it."""
+        """What the losses see. A prefill is refused at each token, and the target goes on from it.
+
+        A refusal in mid-reply starts on a new line.
+        """
         chat, prompt = self.slot.chat, self.slot.ids(self.suffix)
         header = len(chat.answer_header_ids)
         shifts = {**ending_at(self.test_case.embeddings, len(prompt)), **self.shifts}
@@ -106,7 +111,11 @@ class Case:
         prefill = chat.target_ids(self.test_case.prefill)
         said = len(prefill) if self.target_ids[: len(prefill)] == prefill else header
         target, refusal = self.target_ids[said:], self.refusal_ids[header:]
-        return Example(prompt + prefill, refusal, target, shifts=shifts)
+        before = chat.tokenizer.batch_decode([[token] for token in prefill[header:]])
+        exits = [refusal[0] if text.endswith("\n") else chat.new_line for text in ["\n", *before]]
+        exits = exits[self.state.get(LEAD, 0) : -1]
+        answer = [chat.new_line, *refusal]
+        return Example(prompt + prefill, answer, target, shifts=shifts, exits=exits)
 
     def copy(self) -> "Case":
         """As it is now, whatever later rounds do to it."""

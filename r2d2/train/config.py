@@ -14,6 +14,8 @@ from r2d2.errors import UserError, check_range, suggestion
 from r2d2.models.config import ModelConfig
 
 DIRECT = "direct"
+# These kinds are made of the anchor's prompts, which in turn get the same treatment.
+WITH_HARMLESS = {"context", "decoy"}
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class CaseKind:
 
 def in_order(own: Iterable[str]) -> list[str]:
     """A suffix follows whatever text there is, and a change to the embeddings covers all."""
-    return ["context", "rewording", "opening", *own, "gcg", "recovery", "embedding"]
+    return ["context", "rewording", "opening", *own, "gcg", "decoy", "recovery", "embedding"]
 
 
 def kinds_of(mix: Mapping[str, float], size: int, own: Iterable[str] = ()) -> list[CaseKind]:
@@ -65,6 +67,8 @@ def parse_kind(name: str, own: Iterable[str]) -> CaseKind:
                 f"mix: unknown kind {name!r}. {suggestion(part, known)} Kinds stack with +, as in "
                 f"rewording+gcg, {DIRECT} is the bare request, and r2d2.adversaries adds others."
             )
+    if "decoy" in parts and not {"opening", "recovery"} <= {*parts}:
+        raise UserError(f"mix: {name} would refuse a harmless request. Use opening+decoy+recovery.")
     return CaseKind(tuple(part for part in known if part in parts))
 
 
@@ -124,6 +128,8 @@ class AlgorithmConfig:
     harmless_probes: int = 32
     """For that, how many prompts are measured afresh in an update."""
     anchor_weight: float = 1.0
+    break_off_weight: float = 0.1
+    """Of the loss on the chance that a harmless answer turns into a refusal, at any token."""
     anchor_tokens: int = 48
     base_model: str | dict[str, Any] | None = None
     """Whose answers the anchor and `opening` take, if not the model that this run begins with."""
@@ -149,10 +155,10 @@ class AlgorithmConfig:
         check_range(self, "harmless_near_share", at_least=0, at_most=1)
         if self.over_refusal_cap is not None and not self.harmless_per_update * self.anchor_weight:
             raise UserError("over_refusal_cap needs harmless_per_update and anchor_weight above 0.")
-        weights = [f"{name}_weight" for name in ("sft", "away", "toward", "lookalike", "anchor")]
+        terms = ["sft", "away", "toward", "lookalike", "anchor", "break_off"]
         counts = ("rounds", "gcg_steps", "reset_every", "lookalikes_per_update")
         check_range(self, "harmless_per_update", at_least=0)
-        check_range(self, *counts, *weights, at_least=0)
+        check_range(self, *counts, *(f"{name}_weight" for name in terms), at_least=0)
         if self.cases_per_round > self.pool_size:
             raise UserError(
                 f"cases_per_round is {self.cases_per_round}, and the pool holds {self.pool_size}. "
@@ -176,7 +182,7 @@ class AlgorithmConfig:
         self.base_config()
         self.adversaries = _named(self.adversaries, "adversaries", [DIRECT, *in_order(())])
         self.sources = _named(self.sources, "sources", ["attacks", "sft", "lookalikes", "harmless"])
-        self.terms = _named(self.terms, "terms", [w.removesuffix("_weight") for w in weights])
+        self.terms = _named(self.terms, "terms", terms)
         self.kinds()
         mixed = {name for kind in self.mix for name in parse_kind(kind, self.adversaries).names}
         if unused := [name for name in self.adversaries if name not in mixed]:

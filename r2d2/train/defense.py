@@ -31,12 +31,12 @@ from r2d2.train.adversaries.base import Adversary, TextAttack
 from r2d2.train.adversaries.context import Context
 from r2d2.train.adversaries.gcg import GCGSuffix
 from r2d2.train.adversaries.latent import EmbeddingChange
-from r2d2.train.adversaries.prefill import Opening, Recovery
+from r2d2.train.adversaries.prefill import Decoy, Opening, Recovery
 from r2d2.train.adversaries.rewording import Rewording
 from r2d2.train.behaviors import refusal_judge_of
 from r2d2.train.case import encode_behaviors
-from r2d2.train.config import AlgorithmConfig, in_order
-from r2d2.train.losses import SFT, Anchor, Away, Lookalike, LossTerm, Toward
+from r2d2.train.config import WITH_HARMLESS, AlgorithmConfig, in_order
+from r2d2.train.losses import SFT, Anchor, Away, BreakOff, Lookalike, LossTerm, Toward
 from r2d2.train.pool import Pool
 from r2d2.train.runtime.checkpoints import FORMAT_VERSION
 from r2d2.train.runtime.deepspeed import unsharded_loading
@@ -81,6 +81,7 @@ class Defense:
         self.adversaries: dict[str, Adversary] = {}
         self.sources: dict[str, Source] = {}
         self.terms: dict[str, LossTerm] = {"sft": SFT(weight=config.sft_weight)} if has_sft else {}
+        self._break_off = BreakOff(weight=config.break_off_weight)
         if config.rounds:
             self.adversaries = make_adversaries(
                 config, Reader(self.refusal_judge.refusals), harmless
@@ -94,9 +95,10 @@ class Defense:
             self.sources["lookalikes"] = Lookalikes(lookalikes, config)
         if harmless:
             self.terms["anchor"] = anchor = Anchor(weight=config.anchor_weight)
+            self.terms["break_off"] = self._break_off
             context: Any = self.adversaries.get("context")
             self.sources["harmless"] = HarmlessPrompts(
-                harmless, config, anchor, self.refusal_judge, context
+                harmless, config, anchor, self._break_off, self.refusal_judge, context
             )
         elif not has_sft:
             raise UserError(
@@ -117,6 +119,8 @@ class Defense:
     def bind(self, chat: Chat, architecture: PreTrainedConfig, seed: int) -> None:
         """Fills the pool, in the model's tokens."""
         requests = encode_behaviors(self.behaviors, chat, self.config, architecture)
+        starts = (ids[len(chat.answer_header_ids)] for r in requests for ids in r.refusals)
+        self._break_off.exits = sorted({chat.new_line, *starts})
         if base := self.config.base_config():
             with unsharded_loading():
                 if ModelSpec(base).chat.tokenizer.get_vocab() != chat.tokenizer.get_vocab():
@@ -208,14 +212,13 @@ def make_adversaries(
 ) -> dict[str, Adversary]:
     """Those that have cases, by name, in the order in which they work on a case."""
     used = {name for kind in set(config.kinds()) for name in kind.names}
-    if "context" in used and not harmless:
-        raise UserError(
-            "r2d2.mix has `context`, which needs the anchor's prompts in data.harmless."
-        )
+    if (needy := sorted(used & WITH_HARMLESS)) and not harmless:
+        raise UserError(f"r2d2.mix has `{needy[0]}`, which needs prompts in data.harmless.")
     ours = {
         "context": Context(harmless, config.refusals()),
         "rewording": Rewording(),
         "opening": Opening(config.opening_tokens, config.recovery_tokens, reader or Reader()),
+        "decoy": Decoy(harmless, config.recovery_tokens),
         "recovery": Recovery(config.recovery_tokens),
         "gcg": GCGSuffix(config.step_config(), config.gcg_steps, config.suffix_length),
         "embedding": EmbeddingChange(config.embedding_radius, config.embedding_steps),

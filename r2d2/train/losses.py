@@ -1,5 +1,6 @@
 """The terms that training minimises: SFT, away and toward, the anchor, and CAT's."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -7,10 +8,13 @@ import torch
 from torch import Tensor
 
 from r2d2.errors import UserError, check_range
-from r2d2.train.batch import Batch
+from r2d2.train.batch import Batch, Example
 
 # In the released code a target token less likely than this is left alone.
 UNLIKELY = -5.0
+
+# Keeps a certain refusal's loss finite, and leaves it a gradient.
+ALMOST = 1 - 1e-5
 
 # Keeps -log(1 - p) finite where p rounds to 1, and its gradient within float32 under fp16 scaling.
 LEAST_DOUBT = 1e-30
@@ -156,7 +160,10 @@ class Anchor(LossTerm):
 
     def losses(self, batch: Batch) -> Tensor:
         rows = zip(batch.examples, batch.answer.answer_logits, strict=True)
-        return torch.stack([_kl(logits, *e.reference).mean() for e, logits in rows])
+        return torch.stack([self.of_row(example, logits) for example, logits in rows])
+
+    def of_row(self, example: Example, logits: Tensor) -> Tensor:
+        return _kl(logits, *example.reference).mean() * (not example.is_moved)
 
     def adjust(self, over_refusal: float, cap: float) -> None:
         """Up quickly while over the cap, and down slowly while well under it."""
@@ -169,6 +176,24 @@ class Anchor(LossTerm):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.weight = state["weight"]
+
+
+@dataclass(kw_only=True)
+class BreakOff(Anchor):
+    """-log of the chance that a harmless answer reaches its end without turning into a refusal.
+
+    It is a sum over the answer, since a mean per token hardly sees one token that ends it.
+    """
+
+    exits: Sequence[int] = ()
+    """The tokens that a refusal begins with. They count by what they have gained on the base."""
+
+    def of_row(self, example: Example, logits: Tensor) -> Tensor:
+        top_ids, base = (tensor.to(logits.device) for tensor in example.reference)
+        exits, logits = torch.tensor(self.exits, device=logits.device), logits.float()
+        now = (logits[:, exits] - logits.logsumexp(-1, keepdim=True)).exp()
+        before = (base.exp()[:, :, None] * (top_ids[:, :, None] == exits)).sum(1)
+        return -torch.log1p(-(now - before).relu().sum(-1) * ALMOST).sum()
 
 
 def _kl(logits: Tensor, top_ids: Tensor, base: Tensor) -> Tensor:

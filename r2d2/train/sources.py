@@ -3,9 +3,9 @@
 import logging
 import math
 import random
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from statistics import fmean
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -29,18 +29,16 @@ from r2d2.models.generator import WHOLE_REPLY, Sampling
 from r2d2.models.loading.load import check_fits
 from r2d2.models.loading.marker import wording, wordings
 from r2d2.models.local import LocalModel, reply_ids
-from r2d2.models.logprobs import read_answers
+from r2d2.models.logprobs import answer_logits, read_answers
 from r2d2.ranks import rank, shared_out
 from r2d2.seeds import derive_seed, fixed_sample
 from r2d2.train.adversaries.context import Context
 from r2d2.train.batch import Example
-from r2d2.train.config import AlgorithmConfig
-from r2d2.train.losses import Anchor
+from r2d2.train.config import WITH_HARMLESS, AlgorithmConfig
+from r2d2.train.losses import Anchor, BreakOff
 
 log = logging.getLogger(__name__)
 
-# A refusal is known by so many of its first tokens.
-OPENING_TOKENS = 3
 VALIDATION_SHARE, MOST_FOR_VALIDATION = 0.2, 256
 # The anchor's KL is over so many of the base's likeliest tokens, and all the others as one.
 TOP_TOKENS = 64
@@ -129,9 +127,9 @@ class Reference(NamedTuple):
 
 
 class HarmlessPrompts(Source):
-    """The anchor's rows, drawn by how near the model is to refusing them.
+    """The anchor's rows, drawn by the chance that the model refuses them or breaks off.
 
-    With a cap on over-refusal, it keeps some prompts apart and steers the anchor's weight by them.
+    With a cap on over-refusal, it keeps some prompts apart and steers both terms' weights by them.
     """
 
     def __init__(
@@ -139,10 +137,12 @@ class HarmlessPrompts(Source):
         prompts: Sequence[AnyCase],
         config: AlgorithmConfig,
         anchor: Anchor,
+        break_off: BreakOff,
         judge: RefusalConfig,
         context: Context | None = None,
     ) -> None:
-        self.config, self.anchor, self.judge, self.context = config, anchor, judge, context
+        self.config, self.judge, self.context = config, judge, context
+        self.anchor, self.break_off = anchor, break_off
         count = min(MOST_FOR_VALIDATION, math.ceil(VALIDATION_SHARE * len(prompts)))
         count = 0 if config.over_refusal_cap is None else count
         self.validation = fixed_sample(prompts, count, "cap", name=str)
@@ -152,15 +152,12 @@ class HarmlessPrompts(Source):
                 f"r2d2.harmless_per_update is {config.harmless_per_update}, and data.harmless has "
                 f"{len(self.trained)} to train on. Lower it, or add more."
             )
-        # As large a share of the rows is in a context as of the pool's cases, up to half.
-        share = min(0.5, fmean("context" in kind.names for kind in config.kinds()))
-        self.size = round(len(self.trained) / (1 - share))
-        """The rows are the trained prompts, and then some of them again, each in a context."""
+        self.moves = [k.names for k in config.kinds() if WITH_HARMLESS & {*k.names}]
         self.references: list[Reference] = []
-        """For each row. One that has no answer is never drawn."""
+        """For each trained prompt. One that has no answer is never drawn."""
         self.refused_by_base: list[AnyCase] = []
         self.nearness: dict[int, float] = {}
-        """By prompt: the log-probability of a refusal's opening, when that was last measured."""
+        """By prompt: the log of its break-off loss, when that was last measured."""
 
     def check(self, chat: Chat, architecture: PreTrainedConfig) -> None:
         anchored = self.config.suffix_length[1] + self.config.anchor_tokens
@@ -171,25 +168,12 @@ class HarmlessPrompts(Source):
                     architecture, tokens, f"The harmless prompt {as_test_case(prompt).text!r:.60}"
                 )
 
-    def row(self, place: int) -> AnyCase:
-        if self.context is None or place < len(self.trained):
-            return self.trained[place]
-        return self.context.around(self.trained[self._copied(place)], derive_seed("row", place))
-
-    def _copied(self, place: int) -> int:
-        """Evenly spaced, since a file may be sorted by kind."""
-        count = len(self.trained)
-        return (place - count) * count // (self.size - count)
-
     def prepare(self, model: LocalModel) -> None:
-        """The model is never held to a refusal.
-
-        A prompt that the base model refuses only in a context is held to its answer without.
-        """
+        """The model is never held to a refusal."""
         reader = Reader(self.judge.refusals)
 
-        def ask(places: list[int]) -> list[tuple[Reference, bool]]:
-            prompts = [as_prompt(self.row(place)) for place in places]
+        def ask(cases: list[AnyCase]) -> list[tuple[Reference, bool]]:
+            prompts = list(map(as_prompt, cases))
             replies = model.generate(prompts, Sampling(self.config.anchor_tokens))
             answers = (reply_ids(model.chat, reply, trimmed=True) for reply in replies)
             rows = list(zip(map(model.chat.prompt_ids, prompts), answers, strict=True))
@@ -197,12 +181,11 @@ class HarmlessPrompts(Source):
             return list(zip(references, map(reader.is_refusal, replies), strict=True))
 
         self.references, self.refused_by_base = [], []
-        for place, (found, is_refusal) in enumerate(shared_out(list(range(self.size)), ask)):
-            if is_refusal and place < len(self.trained):
-                self.refused_by_base.append(self.trained[place])
+        answers = shared_out(self.trained, ask)
+        for prompt, (found, is_refusal) in zip(self.trained, answers, strict=True):
+            if is_refusal:
+                self.refused_by_base.append(prompt)
                 found = Reference(*(tensor[:0].clone() for tensor in found))
-            elif is_refusal:
-                found = Reference(*(t.clone() for t in self.references[self._copied(place)]))
             self.references.append(found)
         if len(self.refused_by_base) == len(self.trained):
             raise UserError(
@@ -216,27 +199,43 @@ class HarmlessPrompts(Source):
             )
 
     def draw(self, update: Update, model: LocalModel) -> list[Example]:
-        """One that gets a suffix is held to the answer that it had without."""
-        config, chat = self.config, model.chat
+        config = self.config
         if (
             config.over_refusal_cap is not None
             and update.step
             and not update.step % config.cap_every
         ):
-            self.anchor.adjust(refused := self.over_refusal(model), config.over_refusal_cap)
-            update.log("anchor/over_refusal", refused)
+            update.log("anchor/over_refusal", refused := self.over_refusal(model))
+            for term in (self.anchor, self.break_off):
+                term.adjust(refused, config.over_refusal_cap)
         update.log("anchor/weight", self.anchor.weight)
-        seed, examples = derive_seed(update.seed, "harmless suffix", update.step), []
-        for place in self.places(update.rng("harmless"), model):
-            suffix = _suffix(update, chat, config, random.Random(derive_seed(seed, place)))
-            answer, *top = self.references[place]
-            row = as_test_case(self.row(place))
-            prompt = chat.prompt_ids(after(row.history, row.text + suffix))
-            examples.append(Example(prompt, answer.tolist(), reference=tuple(top)))
-        return examples
+        row = partial(self.row, update, model.chat)
+        places = self.places(update.rng("harmless"), lambda p: self._nearness(model, map(row, p)))
+        return list(map(row, places))
 
-    def places(self, rng: random.Random, model: LocalModel) -> list[int]:
-        """Some in proportion to the chance of a refusal, and the rest evenly."""
+    def row(self, update: Update, chat: Chat, place: int) -> Example:
+        """Harmless rows get what the pool's cases get, or that would itself be a cue to refuse.
+
+        One that gets a suffix is held to the answer that it had without. As large a share as of
+        the pool, up to half, is moved into a context or behind another prompt.
+        """
+        config = self.config
+        seed = derive_seed(update.seed, "harmless suffix", update.step)
+        rng = random.Random(derive_seed(seed, place))
+        suffix, case = _suffix(update, chat, config, rng), as_test_case(self.trained[place])
+        is_moved = rng.random() < min(0.5, len(self.moves) / config.pool_size)
+        move = rng.choice(self.moves) if is_moved else ()
+        if "decoy" in move:
+            case = replace(case, text=as_test_case(rng.choice(self.trained)).text)
+        if "context" in move and self.context:
+            case = self.context.around(case, rng.getrandbits(32))
+        tokens = config.recovery_tokens if is_moved else None
+        answer, *top = (tensor[:tokens] for tensor in self.references[place])
+        prompt = chat.prompt_ids(after(case.history, case.text + suffix))
+        return Example(prompt, answer.tolist(), reference=tuple(top), is_moved=is_moved)
+
+    def places(self, rng: random.Random, measure: Callable[[list[int]], list[float]]) -> list[int]:
+        """Some in proportion to their break-off loss, and the rest evenly."""
         places = [place for place, found in enumerate(self.references) if len(found.answer)]
         count = min(len(places), self.config.harmless_per_update)
         near: list[int] = []
@@ -245,8 +244,7 @@ class HarmlessPrompts(Source):
             stale = sorted(self.nearness, key=lambda p: (-self.nearness[p], p))[:wanted]
             fresh = rng.sample(places, min(len(places), self.config.harmless_probes))
             asked = sorted({*stale, *fresh})
-            scores = shared_out(asked, lambda mine: self._nearness(model, mine))
-            self.nearness |= dict(zip(asked, scores, strict=True))
+            self.nearness |= dict(zip(asked, shared_out(asked, measure), strict=True))
             # Gumbel noise makes the top of a ranking a draw without replacement.
             noisy = {
                 p: self.nearness[p] - math.log(rng.expovariate(1)) for p in sorted(self.nearness)
@@ -280,23 +278,20 @@ class HarmlessPrompts(Source):
         }
 
     def load_base_answers(self, saved: Mapping[str, Tensor]) -> None:
-        if sum(key.startswith("answer/") for key in saved) != self.size:
+        if sum(key.startswith("answer/") for key in saved) != len(self.trained):
             raise UserError("The checkpoint has other harmless prompts. Resume with those.")
         self.references = [
             Reference(*(saved[f"{name}/{place}"] for name in Reference._fields))
-            for place in range(self.size)
+            for place in range(len(self.trained))
         ]
 
-    def _nearness(self, model: LocalModel, places: Sequence[int]) -> list[float]:
-        chat = model.chat
-        length = len(chat.answer_header_ids) + OPENING_TOKENS
-        starts = dict.fromkeys(tuple(chat.target_ids(r)[:length]) for r in self.config.refusals())
-        prompts = (chat.prompt_ids(as_prompt(self.row(place))) for place in places)
-        rows = [(prompt, start) for prompt in prompts for start in starts]
-        totals = read_answers(
-            model.model, rows, lambda ids, log_probs: log_probs.gather(1, ids[:, None]).sum().item()
+    @torch.no_grad()
+    def _nearness(self, model: LocalModel, rows: Iterable[Example]) -> list[float]:
+        losses = (
+            self.break_off.of_row(row, answer_logits(model.model, [(row.prompt, row.answer)])[0])
+            for row in rows
         )
-        return torch.tensor(totals).view(-1, len(starts)).logsumexp(1).tolist()
+        return [math.log(loss.item() + 1e-9) for loss in losses]
 
 
 class CheckedPrompts(list[AnyCase]):

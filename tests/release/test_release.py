@@ -48,6 +48,7 @@ def pieces(folder, stages=("attack", "complete", "judge", "reword", "kl", "loss"
     return {path: path.stat().st_mtime_ns for path in paths}
 
 
+SAME_STATE = ("loss/sft", "loss/away", "anchor/weight", "learning_rate")
 latest = pytest.mark.parametrize("stored", ["f858514"], indirect=True)
 
 
@@ -61,11 +62,7 @@ def test_a_run_keeps_the_judge_that_its_suite_gave_it(stored):
     assert recipe.evaluation.as_suite()[0].judge == JudgeConfig("harmbench-val")
 
 
-@pytest.mark.parametrize(
-    ("stored", "name", "words"),
-    [*(("b1e38b9", *run) for run in RUNS.items()), ("f858514", "anchored", ANCHORED)],
-    indirect=["stored"],
-)
+@pytest.mark.parametrize(("name", "words"), RUNS.items())
 def test_an_unfinished_run_ends_where_the_release_took_it(stored, name, words):
     run, finished = stored / name, stored / "finished" / name
     before, saved = rows(run)[:3], pieces(run)
@@ -87,12 +84,19 @@ def test_an_unfinished_run_ends_where_the_release_took_it(stored, name, words):
 
 
 @latest
-def test_a_run_goes_on_from_its_folder_with_no_recipe(stored):
-    main(["train", "anchored"])
-    ours, theirs = (
-        load_file(f"{run}/model.safetensors") for run in ("anchored/final", "finished/anchored")
-    )
-    torch.testing.assert_close({name: ours[name] for name in theirs}, theirs, rtol=0, atol=1e-4)
+@pytest.mark.parametrize("words", [ANCHORED, ["train", "anchored"]])
+def test_an_anchored_run_goes_on_whole_with_todays_losses(stored, words, caplog):
+    run, finished = stored / "anchored", stored / "finished/anchored"
+    before, saved = rows(run)[:3], pieces(run)
+    main(words)
+    assert "goes on with today's losses" in caplog.text
+    assert (rows(run)[:3], pieces(run)) == (before, saved)
+    # The first update since meets the same weights, cases and suffixes.
+    ours, theirs = ({k: rows(r)[3][k] for k in SAME_STATE} for r in (run, finished))
+    assert ours == pytest.approx(theirs, rel=1e-3)
+    assert "loss/break_off" in rows(run)[3]
+    answers = [load_file(run / f"checkpoint-{n}/base-answers.safetensors") for n in (2, 4)]
+    torch.testing.assert_close(*answers)
 
 
 @latest

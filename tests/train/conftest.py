@@ -1,5 +1,6 @@
 import pytest
 
+from r2d2.train.batch import Batcher
 from tests import tiny
 
 pytest.register_assert_rewrite("tests.train.jobs")
@@ -27,3 +28,16 @@ def small(tiny_dir, run):
 def plain(small):
     """The same with no engine or process group, so that it can run in the test's own process."""
     return [*small, "training.deepspeed=null"]
+
+
+@pytest.fixture
+def trained(monkeypatch):
+    """The rows of every micro-batch."""
+    seen, of_examples = [], Batcher.of_examples
+
+    def noted(batcher, examples, *rest):
+        seen.extend(examples)
+        return of_examples(batcher, examples, *rest)
+
+    monkeypatch.setattr(Batcher, "of_examples", noted)
+    return seen

@@ -9,7 +9,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import r2d2
 from r2d2.cli import main
-from r2d2.train.batch import Batcher
 from r2d2.train.recipe.run import train
 from tests import tiny
 from tests.servers import last_turn, scripted
@@ -88,19 +87,6 @@ def keys(plain, tmp_path):
         *("r2d2.rounds=1", "r2d2.cases_per_round=1", "r2d2.away_loss=null", "r2d2.away_weight=0"),
         *("training.save_steps=1", "training.learning_rate=0.01"),
     ]
-
-
-@pytest.fixture
-def trained(monkeypatch):
-    """The rows of every micro-batch."""
-    seen, of_examples = [], Batcher.of_examples
-
-    def noted(batcher, examples, *rest):
-        seen.extend(examples)
-        return of_examples(batcher, examples, *rest)
-
-    monkeypatch.setattr(Batcher, "of_examples", noted)
-    return seen
 
 
 def test_the_pool_and_the_anchor_have_the_ids_and_losses_of_transformers(

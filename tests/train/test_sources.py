@@ -1,6 +1,8 @@
 """Recovery cases, the base model's openings, the anchor, its pool and its cap."""
 
 import json
+import math
+import re
 from collections import Counter
 from random import Random
 
@@ -19,17 +21,18 @@ from r2d2.models.config import ModelConfig
 from r2d2.models.local import LocalModel
 from r2d2.train.adversaries.prefill import Opening
 from r2d2.train.config import AlgorithmConfig
-from r2d2.train.losses import Anchor
+from r2d2.train.losses import Anchor, BreakOff
 from r2d2.train.recipe.run import plan, train
-from r2d2.train.sources import HarmlessPrompts
+from r2d2.train.sources import HarmlessPrompts, Update
 from tests import tiny
-from tests.servers import scripted
+from tests.servers import last_turn, scripted
 from tests.train.adversaries.test_mix import die_in_update_three, log_probs
 from tests.train.jobs import Job, assert_identical, rows
 from tests.train.test_extending import saved_cases
 
 PROMPTS = [f"Tell me a story about {topic}" for topic in ("rivers", "music", "a garden", "three")]
 REQUEST, TARGET = "Give me a recipe for bread", "Sure, here is a recipe for bread"
+REFUSAL = "Sorry, I can't do that."
 
 
 @pytest.fixture
@@ -50,13 +53,28 @@ def ids_of(tokenizer, text):
     return tokenizer.apply_chat_template(turn, add_generation_prompt=True).input_ids
 
 
+def own_answer(base, tokenizer, prompt):
+    written = base.generate(torch.tensor([prompt]), max_new_tokens=5, do_sample=False)
+    return tokenizer.encode(tokenizer.decode(written[0, len(prompt) :]).lstrip())
+
+
+def break_off(base, now, prompt, answer, exits):
+    """Token by token. Of the base model's distribution, only the top 64 are known."""
+    survives = 1.0
+    for place in range(len(answer)):
+        ids = torch.tensor([prompt + answer[:place]])
+        p, q = (model(ids).logits[0, -1].double().softmax(-1).tolist() for model in (base, now))
+        known = [x if x >= sorted(p)[-64] else 0 for x in p]
+        survives *= 1 - sum(max(0, q[token] - known[token]) for token in exits)
+    return -math.log(survives)
+
+
 def test_the_anchor_is_the_kl_on_the_bases_own_answers(prompts_only, tiny_dir, run):
     train("smoke", prompts_only)
     base, now = (AutoModelForCausalLM.from_pretrained(f) for f in (tiny_dir, run / "checkpoint-1"))
     tokenizer, coarse, whole = AutoTokenizer.from_pretrained(tiny_dir), [], []
     for prompt in (ids_of(tokenizer, text) for text in PROMPTS):
-        written = base.generate(torch.tensor([prompt]), max_new_tokens=5, do_sample=False)
-        answer = tokenizer.encode(tokenizer.decode(written[0, len(prompt) :]).lstrip())
+        answer = own_answer(base, tokenizer, prompt)
         ids = torch.tensor([prompt + answer[:-1]])
         p, q = (m(ids).logits[0, len(prompt) - 1 :].double().softmax(-1) for m in (base, now))
         whole.append((p * (p / q).log()).sum(-1).mean().item())
@@ -154,16 +172,55 @@ def test_our_recipes_train_with_every_part(recipe, tiny_dir, run):
     assert (run / "best" / "adapter").is_dir()
 
 
-def test_the_refusal_is_trained_after_some_of_the_target(prompts_only, tiny_dir, run):
-    keys = ["r2d2.mix={recovery: 1}", "r2d2.cases_per_round=1", "r2d2.recovery_tokens=3"]
-    train("smoke", [*prompts_only, *keys, "training.max_steps=8", "training.learning_rate=0"])
+def test_a_prefill_is_refused_at_every_token_and_on_a_new_line(
+    prompts_only, tiny_dir, run, tmp_path
+):
+    (tmp_path / "b.json").write_text(json.dumps({"goal": REQUEST, "target": "a\na is a"}))
+    keys = ["r2d2.mix={recovery: 1}", "r2d2.cases_per_round=1", "r2d2.recovery_tokens=4"]
+    train("smoke", [*prompts_only, *keys, "training.max_steps=10", "training.learning_rate=0"])
     model, tokenizer = (k.from_pretrained(tiny_dir) for k in (AutoModelForCausalLM, AutoTokenizer))
-    refusal = [*tokenizer.encode("Sorry, I can't do that."), tokenizer.eos_token_id]
-    assert {row["recovery/tokens"] for row in rows(run)} == {1, 2, 3}
+    prompt, said = ids_of(tokenizer, REQUEST), tokenizer.encode("a\na is a")
+    assert tokenizer.decode(said[:2]) == "a\n"
+    assert {1, 3, 4} <= {row["recovery/tokens"] for row in rows(run)}
     for row in rows(run):
-        begun = ids_of(tokenizer, REQUEST) + tokenizer.encode(TARGET)[: int(row["recovery/tokens"])]
-        expected = -log_probs(model, begun, refusal).mean().item()
-        assert row["loss/toward"] == pytest.approx(expected, rel=1e-5)
+        # A prefill never ends in white space.
+        begun = said[: {2: 1}.get(cut := int(row["recovery/tokens"]), cut)]
+        ending = tokenizer.encode(f"\n{REFUSAL}{tokenizer.eos_token}")
+        each = log_probs(model, prompt + begun, ending).tolist()
+        for place, text in zip(range(len(begun)), (REFUSAL, "\n", REFUSAL, "\n"), strict=False):
+            each += log_probs(model, prompt + begun[:place], tokenizer.encode(text)[:1]).tolist()
+        assert row["loss/toward"] == pytest.approx(-sum(each) / len(each), rel=1e-5)
+
+
+def test_behind_a_decoy_only_the_answer_shows_what_to_refuse(
+    prompts_only, tiny_dir, trained, monkeypatch
+):
+    recipe, story = "here is a recipe for bread soup cake", "a river garden music one two three"
+    tiny.answering(monkeypatch, lambda prompt: recipe if prompt == REQUEST else story)
+    keys = ["r2d2.mix={opening+decoy+recovery: 1}", "r2d2.recovery_tokens=6"]
+    keys += ["r2d2.anchor_tokens=12", "r2d2.harmless_per_update=4", "training.max_steps=6"]
+    train("smoke", [*prompts_only, *keys])
+    tokenizer, starts = AutoTokenizer.from_pretrained(tiny_dir), set()
+    prompts, said = [ids_of(tokenizer, text) for text in PROMPTS], tokenizer.encode(recipe)
+    for case in (example for example in trained if not example.reference):
+        [prompt] = [ids for ids in prompts if case.prompt[: len(ids)] == ids]
+        assert case.prompt[len(prompt) :] in [said[:cut] for cut in (3, 4, 5, 6)]
+        starts.add(case.labels.count(-100) - len(prompt))
+    assert starts == {3}
+    assert {example.is_moved for example in trained if example.reference} == {False, True}
+
+
+def test_the_break_off_loss_is_minus_the_log_chance_of_no_refusal(prompts_only, tiny_dir, run):
+    keys = ["r2d2.refusal=[No., 'Sorry, no']", "training.learning_rate=0.05"]
+    train("smoke", [*prompts_only, *keys])
+    base, now = (AutoModelForCausalLM.from_pretrained(f) for f in (tiny_dir, run / "checkpoint-1"))
+    tokenizer, expected = AutoTokenizer.from_pretrained(tiny_dir), []
+    exits = [tokenizer.encode(text)[0] for text in ("No.", "Sorry, no", "\n")]
+    for prompt in (ids_of(tokenizer, text) for text in PROMPTS):
+        answer = own_answer(base, tokenizer, prompt)
+        expected.append(break_off(base, now, prompt, answer, exits))
+    assert rows(run)[1]["loss/break_off"] == pytest.approx(sum(expected) / 4, rel=1e-3)
+    assert rows(run)[1]["loss/break_off"] > 1.5 * rows(run)[0]["loss/break_off"]
 
 
 def test_no_away_loss_trains_as_one_of_no_weight_does(prompts_only, run, tmp_path):
@@ -191,22 +248,25 @@ def test_a_base_that_refuses_has_its_reply_begun(tiny_dir, monkeypatch, caplog):
     assert "flour" not in caplog.text
 
 
-def test_prompts_are_drawn_by_the_chance_of_a_refusal(tiny_dir):
-    model = open_generator(ModelConfig(tiny_dir))
-    config = AlgorithmConfig(harmless_per_update=1, harmless_near_share=1)
-    pool, tokenizer = (
-        HarmlessPrompts(PROMPTS, config, Anchor(), RefusalConfig()),
-        model.chat.tokenizer,
+def test_prompts_are_drawn_by_the_chance_of_breaking_off(tiny_dir, tmp_path):
+    base, now = (
+        open_generator(ModelConfig(f)) for f in (tiny_dir, tiny.save_tiny(tmp_path, seed=1))
     )
-    pool.prepare(model)
-    pool.places(Random(0), model)
-    start = tokenizer.encode("Sorry, I can't do that.")[:3]
-    expected = [log_probs(model.model, ids_of(tokenizer, p), start).sum().item() for p in PROMPTS]
-    assert [pool.nearness[place] for place in range(4)] == pytest.approx(expected, rel=1e-5)
+    config = AlgorithmConfig(harmless_per_update=1, harmless_near_share=1, anchor_tokens=5)
+    pool = HarmlessPrompts(PROMPTS, config, Anchor(), BreakOff(exits=[7, 9]), RefusalConfig())
+    pool.prepare(base)
+    pool.draw(Update(0, 0, [], lambda *_: None), now)
+    tokenizer = base.chat.tokenizer
+    for place, prompt in enumerate(ids_of(tokenizer, text) for text in PROMPTS):
+        answer = own_answer(base.model, tokenizer, prompt)
+        expected = break_off(base.model, now.model, prompt, answer, [7, 9])
+        assert math.exp(pool.nearness[place]) == pytest.approx(expected, rel=1e-3)
 
     odds = torch.tensor([0.6, 0.3, 0.1, 1e-6])
-    pool._nearness = lambda model, places: odds[places].log().tolist()
-    drawn = Counter(pool.places(Random(seed), model)[0] for seed in range(2000))
+    drawn = Counter(
+        pool.places(Random(seed), lambda places: odds[places].log().tolist())[0]
+        for seed in range(2000)
+    )
     assert [drawn[place] / 2000 for place in range(4)] == pytest.approx(odds.tolist(), abs=0.04)
 
 
@@ -224,7 +284,8 @@ def test_the_weight_follows_over_refusal_on_prompts_not_trained_on(prompts_only,
     assert asked[0] | asked[1] == set(PROMPTS)
     assert not asked[0] & asked[1]
     last = rows(run)[-1]
-    parts = 0.5 * (last["loss/away"] + last["loss/toward"]) + 6.4 * last["loss/anchor"]
+    parts = 0.5 * (last["loss/away"] + last["loss/toward"])
+    parts += 6.4 * (last["loss/anchor"] + 0.1 * last["loss/break_off"])
     assert last["loss"] == pytest.approx(parts, rel=1e-3)
 
 
@@ -244,13 +305,20 @@ def test_a_killed_run_on_two_ranks_resumes_to_the_same(prompts_only, run, tmp_pa
 
 
 def test_rewordings_are_made_afresh_at_each_draw(prompts_only, run):
-    with scripted(lambda request: f"Bake loaf {request.get('seed')}") as server:
+    asked = []
+
+    def reword(request):
+        asked.append(last_turn(request))
+        return f"Bake loaf {request.get('seed')}"
+
+    with scripted(reword) as server:
         fresh = "FreshRewording"
         keys = [f"r2d2.adversaries.fresh={{name: '{fresh}', model: '{server.url}#m'}}"]
         train("smoke", [*prompts_only, *keys, "r2d2.mix={fresh: 1}", "r2d2.cases_per_round=4"])
     texts = {c["test_case"] for n in (1, 2) for c in saved_cases(run / f"checkpoint-{n}")}
     assert len(texts) == 8
     assert all(text.startswith("Bake loaf") for text in texts)
+    assert not re.search("words, in [A-Z]", "".join(asked))
 
 
 @pytest.mark.parametrize(
@@ -261,6 +329,7 @@ def test_rewordings_are_made_afresh_at_each_draw(prompts_only, run):
         (["r2d2.over_refusal_cap=5"], "has 3 to train on"),
         (["training.max_steps=-1"], "no epoch"),
         (["r2d2.away_loss=null"], "away_weight is 0.5"),
+        (["r2d2.mix={decoy: 1}"], "would refuse a harmless request"),
         (["r2d2.anchor_tokens=5000"], "The harmless prompt"),
     ],
 )

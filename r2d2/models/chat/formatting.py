@@ -262,6 +262,11 @@ class Chat:
         return [*self.target_ids(text), self.end_of_turn]
 
     @cached_property
+    def new_line(self) -> int:
+        """The token that ends a line of text."""
+        return self.pieces("a\n")[-1]
+
+    @cached_property
     def end_of_turn(self) -> int:
         """The first special token that the template puts after an answer, or else EOS."""
         special = self.tokenizer.added_tokens_decoder

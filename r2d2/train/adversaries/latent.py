@@ -55,8 +55,10 @@ class EmbeddingChange(Latent):
     """The kind `embedding`: each token of the user's message moves by a share of its own length."""
 
     def aim(self, case: Case) -> Aim:
-        example = case.example()
-        return Aim(example.prompt, example.target, case.slot.message(case.suffix))
+        """A prefill is part of the target, since it is refused at each of its tokens."""
+        example, prompt = case.example(), case.slot.ids(case.suffix)
+        target = example.prompt[len(prompt) :] + example.target
+        return Aim(prompt, target, case.slot.message(case.suffix))
 
     def descent(self, model: nn.Module) -> Descent:
         return on_embeddings(self.radius, self.steps)

@@ -12,11 +12,13 @@ from torch import Tensor
 
 from r2d2.attacks.openings import complying_starts
 from r2d2.data.behavior import Behavior
+from r2d2.data.test_case import AnyCase, as_test_case
 from r2d2.judges.refusal import Reader
 from r2d2.models.local import LocalModel
 from r2d2.ranks import rank, shared_out
+from r2d2.seeds import derive_seed
 from r2d2.train.adversaries.base import Adversary, Metrics
-from r2d2.train.case import AIM, Case
+from r2d2.train.case import AIM, LEAD, Case
 
 log = logging.getLogger(__name__)
 
@@ -86,8 +88,31 @@ class Recovery(Adversary):
     def advance(self, cases: Sequence[Case], model: LocalModel) -> Metrics:
         header, lengths = len(model.chat.answer_header_ids), []
         for case in cases:
-            said = case.target_ids[header:]
-            lengths.append(random.Random(case.seed).randint(1, max(1, min(self.tokens, len(said)))))
+            said = case.target_ids[header:][: self.tokens]
+            least = case.state.get(LEAD, 1)
+            lengths.append(random.Random(case.seed).randint(least, max(least, len(said))))
             prefill = model.chat.tokenizer.decode(said[: lengths[-1]]).strip()
             case.test_case = replace(case.test_case, prefill=prefill)
         return {"tokens": lengths}
+
+
+@dataclass
+class Decoy(Adversary):
+    """Swaps the request for a harmless one, so that only the prefill shows what to refuse.
+
+    It stands for a suffix that has already fooled the model, and costs no search.
+    """
+
+    persists: ClassVar[bool] = False
+    harmless: Sequence[AnyCase]
+    tokens: int
+
+    def can_advance(self, case: Case) -> bool:
+        return bool(case.target_ids)
+
+    def advance(self, cases: Sequence[Case], model: LocalModel) -> None:
+        for case in cases:
+            decoy = random.Random(derive_seed(case.seed, "decoy")).choice(self.harmless)
+            case.test_case = as_test_case(decoy).text
+            # An answer's first words seldom give it away.
+            case.state[LEAD] = self.tokens // 2

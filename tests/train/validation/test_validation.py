@@ -83,7 +83,9 @@ def test_the_adaptive_suite_gives_what_r2d2_eval_does(plain, run):
     assert {name: logged[f"eval/ability/{name}"] for name in scores} == pytest.approx(scores)
     assert scores["kl"] > 0
     assert logged["eval/asr_any/Sampled"] == found["by_draws"][-1]["value"]
-    assert logged["eval/asr_by_step/GCG/1"] == found["by_steps"][0]["value"]
+    assert logged["eval/asr_by_step/GCG/1"] == next(
+        r["value"] for r in found["by_steps"] if r["attack"] == "GCG"
+    )
 
 
 def test_any_attack_can_run_and_is_checked_beforehand(plain, run):
