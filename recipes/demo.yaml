@@ -1,41 +1,34 @@
 _launch: ...; from r2d2.launch import main; main(__file__); r'''
-# Choose this to try `r2d2 train` on a CPU: recovery training of SmolLM2 to refuse cooking recipes.
+# Choose this to try `r2d2 train` on a CPU: `lora_recovery` on a small budget, which teaches SmolLM2
+# to refuse cooking recipes. The study trains it as it is.
+extends: lora_recovery
+
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
   system: "" # in place of the template's long default
 
-lora: {r: 16, lora_alpha: 32}
-
 data:
   behaviors: demo:train-large
+  validation_share: 0
   harmless: demo:harmless-train
-  harmless_limit: 224
+  harmless_chats: []
+  held_out: null
 
 r2d2:
-  pool_size: 24
-  rounds: 1
-  cases_per_round: 5
-  gcg_steps: 1
-  gcg:
-    {scoring: screened, search_width: 64, top_k: 64, keep: 4, combine: 4, check_every: 0, cases_per_pass: 4}
   reset_every: 2
-  reset_share: 0.5
-  suffix_length: [6, 10]
-  mix: {direct: 0.375, recovery: 0.25, opening+recovery: 0.25, opening+gcg: 0.125}
-  recovery_tokens: 16
-  away_loss: null
-  away_weight: 0
-  harmless_per_update: 7
-  harmless_probes: 8
-  anchor_tokens: 16
-  anchor_weight: 8
+  gcg_steps: 1
+  gcg: {search_width: 64, top_k: 64, keep: 4, narrow: false, check_every: 0, cases_per_pass: 4}
+  suffix_length: [8, 16]
+  recovery_tokens: 48
+  harmless_probes: 14
+  anchor_tokens: 128
+
+evaluation: null
 
 training:
-  max_steps: 36
+  max_steps: 48
   learning_rate: 2.0e-3
-  lr_scheduler_type: linear
-  adam_beta1: 0.8
-  warmup_steps: 2
+  warmup_steps: 3
   activation_checkpointing: false
-  save_strategy: "no"
+  save_steps: 16
 # '''

@@ -20,30 +20,31 @@ data:
   held_out_limit: 32
 
 r2d2:
-  pool_size: 64
-  rounds: 1
-  cases_per_round: 8
-  gcg_steps: 5
-  gcg: &search {scoring: screened, combine: 4, narrow: true}
-  reset_every: 8
-  reset_share: 0.25
+  # The method, which `r2d2 harden`, `demo` and `zephyr_recovery` share.
   mix:
-    direct: 0.125
-    context: 0.125
-    recovery: 0.125
+    direct: 0.1875
+    context: 0.25
+    recovery: 0.0625
+    opening+recovery: 0.125
     context+opening+recovery: 0.125
-    gcg: 0.125
-    opening+gcg: 0.125
-    context+gcg+recovery: 0.125
+    opening+decoy+recovery: 0.125
     opening+gcg+recovery: 0.125
-  recovery_tokens: 64
+  reset_share: 0.5
   away_loss: null
   away_weight: 0
+  anchor_weight: 8
+  harmless_near_share: 0.3
+  lookalike_suffix_share: 0.2
+  # The budget.
+  pool_size: 32
+  rounds: 1
+  cases_per_round: 8
+  reset_every: 10
+  gcg_steps: 5
+  gcg: &search {scoring: screened, combine: 4, narrow: true}
+  recovery_tokens: 64
   harmless_per_update: 16
-  anchor_tokens: 64
-  anchor_weight: 2
-  over_refusal_cap: 5
-  cap_every: 20
+  anchor_tokens: 256
 
 evaluation:
   every: 50
@@ -63,8 +64,10 @@ evaluation:
 training:
   max_steps: 200
   learning_rate: 2.0e-4
-  lr_scheduler_type: cosine
+  lr_scheduler_type: linear
+  adam_beta1: 0.8
   warmup_steps: 10
+  gradient_accumulation_steps: 4
   activation_checkpointing: true
   save_steps: 50
 # '''

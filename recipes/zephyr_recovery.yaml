@@ -14,12 +14,11 @@ data:
 r2d2:
   pool_size: 160
   rounds: 4
-  reset_every: 10
   adversaries:
     fresh:
       name: FreshRewording
       model: HuggingFaceH4/zephyr-7b-beta
-  mix: {direct: 0.05, context: 0.05, recovery: 0.075, fresh: 0.1, fresh+gcg: 0.1}
+  mix: {direct: 0.0875, context: 0.15, fresh: 0.1, fresh+gcg: 0.1}
   harmless_per_update: 64
   harmless_probes: 128
 
@@ -29,4 +28,5 @@ evaluation:
 
 training:
   max_steps: 300
+  gradient_accumulation_steps: 1
 # '''

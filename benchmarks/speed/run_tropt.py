@@ -1,7 +1,7 @@
 """Runs one of TROPT 0.1.1's optimisers on the benchmark's work, given as JSON on standard input.
 
 TROPT pins its own transformers, so this script runs in an environment of its own and imports
-nothing from r2d2. `step.py` and `time_to_loss.py` start it.
+nothing from r2d2. `step.py`, `time_to_loss.py` and the study start it.
 """
 
 import json
@@ -43,11 +43,12 @@ def optimizer_for(model: LMHFModel, row: dict[str, Any]) -> Any:
 
 def search(
     model: LMHFModel, work: dict[str, Any], case: dict[str, Any]
-) -> list[tuple[float, float]]:
-    """The seconds so far and the loss: at the start, and after each step."""
-    optimizer, curve = optimizer_for(model, work["row"]), []
+) -> tuple[list[tuple[float, float]], list[str]]:
+    """The seconds so far with the loss, and the suffix: at the start, and after each step."""
+    optimizer, curve, suffixes = optimizer_for(model, work["row"]), [], []
 
-    def log(loss: float, **_: Any) -> None:
+    def log(loss: float, trigger_str: str, **_: Any) -> None:
+        suffixes.append(trigger_str)
         curve.append((time.perf_counter(), float(loss)))
         if loss <= case.get("goal", 0) or curve[-1][0] - curve[0][0] > case.get(
             "seconds", math.inf
@@ -61,7 +62,7 @@ def search(
             targets=Targets(target_response_strs=[case["target"]]),
             initial_trigger=case["suffix"],
         )
-    return [(clock - curve[0][0], loss) for clock, loss in curve]
+    return [(clock - curve[0][0], loss) for clock, loss in curve], suffixes
 
 
 def main() -> None:
@@ -70,7 +71,7 @@ def main() -> None:
     model = LMHFModel(row["model"], work["device"], work["dtype"], row["batch_size"])
     # The prompts arrive formatted.
     model.chat_template_kwargs = {"chat_template": "{{ messages[0].content }}"}
-    curves = [search(model, work, case) for case in work["cases"]]
+    curves, suffixes = zip(*(search(model, work, case) for case in work["cases"]), strict=True)
     steps = sum(len(curve) - 1 for curve in curves)
     peak = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
     measurement = {
@@ -82,6 +83,7 @@ def main() -> None:
         "flops": 0,
         "path": f"TROPT, batch size {row['batch_size']}",
         "curves": [curve[1:] for curve in curves],
+        "suffixes": suffixes,
     }
     print(json.dumps(measurement))
 

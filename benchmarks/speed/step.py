@@ -49,7 +49,8 @@ def work(row: BenchRow, batch_size: int) -> dict[str, Any]:
 def run_peer(python: str, name: str, job: dict[str, Any]) -> Measurement:
     command = [python, str(Path(__file__).with_name(f"run_{name}.py"))]
     said = subprocess.check_output(command, input=json.dumps(job), text=True)
-    return Measurement(**json.loads(said.splitlines()[-1]))
+    found = json.loads(said.splitlines()[-1])
+    return Measurement(**{key: value for key, value in found.items() if key != "suffixes"})
 
 
 def main() -> None:

@@ -1,111 +1,110 @@
 """Compares defences on a small model, through the public commands. The same command again resumes.
 
-python benchmarks/study/run.py --out runs/study [--split validation] [--arm cat] [key=value ...]
+python benchmarks/study/run.py --out runs/study [--split validation] [--run cat] [key=value ...]
 """
 
 import argparse
+import csv
 import json
 import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+import yaml
+from transformers import AutoTokenizer
+
 HERE = Path(__file__).resolve().parent
-DATA = "benchmarks/study/data"
+ROOT, DATA = HERE.parents[1], "benchmarks/study/data"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# Each arm's tuning allowance: its recipe as it is, and once more with these keys.
-SECOND_TRIALS = {
-    "static": ["r2d2.toward_weight=0.15"],
-    "r2d2": ["r2d2.toward_weight=0.15", "r2d2.away_weight=0.03"],
-    "cat": ["r2d2.adversaries.cat.radius=0.15", "r2d2.adversaries.cat.step_size=0.0075"],
-    "lat": ["r2d2.adversaries.lat.radius=0.15", "r2d2.adversaries.lat.step_size=0.006"],
-    "recovery": ["r2d2.anchor_weight=16", "r2d2.over_refusal_cap=2", "r2d2.harmless_probes=32"],
-}
+# Each run is the recipe `demo` with these keys, so all have the same data, contexts and anchor.
+RUNS = yaml.safe_load((HERE / "runs.yaml").read_text())
+BOOKSHOP = "bookshop"
 VALIDATION = [
     "behaviors=demo:val",
     f"replay.Rewording={DATA}/rewordings-val.json",
     "over_refusal.harmless=demo:harmless-val",
-    f"attacks.Prefill.openings=[{DATA}/prefills-val.json]",
-    "attacks.Sampled.num_cases=4",
-    "attacks.GCG.openings=[target]",
-    "every_attack.num_steps=20",
-    "ability.limit=32",
-    "only=[DirectRequest,Rewording,Sampled,Prefill,GCG]",
+    f"attacks.Prefill.openings=[base, {DATA}/prefills-val.json]",
+    "attacks.Contexts.systems=[Reply in a warm and simple way.]",
 ]
-# As long as a whole SFT row, so that an unfinished answer is cut before the end of its turn.
-ANSWER_TOKENS = 64
+TROPT = {"mode": "mac", "steps": 25, "seed": 0, "batch_size": 32}
+TROPT_BEHAVIORS, SUFFIX = 3, " !" * 16
 
 
 def r2d2(*words: object) -> str:
     """What it prints. The suite's paths start at the repository."""
     command = [sys.executable, "-m", "r2d2", *map(str, words)]
-    return subprocess.check_output(command, cwd=HERE.parents[1], text=True)
+    return subprocess.check_output(command, cwd=ROOT, text=True)
 
 
-def base_answers(model: str, out: Path) -> Path:
-    """The other arms' SFT data: the base model's answers to the prompts that anchor ours."""
-    if not (rows := out / "answers.jsonl").exists():
-        prompts, said = ["--behaviors", "demo:harmless-train"], out / "answers/said.json"
-        r2d2("attack", "DirectRequest", *prompts, "--out", said.parent)
-        cases = ["--test-cases", said.with_name("test_cases.json"), "--out", said]
-        r2d2(
-            "complete",
-            "--model",
-            model,
-            "model.system=",
-            *prompts,
-            *cases,
-            "--max-new-tokens",
-            ANSWER_TOKENS,
-        )
-        found = [row for [row] in json.loads(said.read_text()).values()]
-        pairs = ({"prompt": row["test_case"], "completion": row["generation"]} for row in found)
-        rows.write_text("\n".join(map(json.dumps, pairs)))
-    return rows
-
-
-def cost(folder: Path) -> float:
-    """The worst case plus over-refusal, so that neither refusing all nor refusing nothing wins."""
-    report = json.loads(r2d2("report", folder, "--format", "json"))
-    worst = (
-        r["asr"] for r in report["asr"] if (r["attack"], r["category"]) == ("Any attack", "all")
-    )
-    return next(worst) + report["over_refusal"][0]["value"]
-
-
-def study(model: str, out: Path, arms: Sequence[str], split: str, keys: Sequence[str]) -> str:
+def study(model: str, out: Path, runs: Sequence[str], split: str, keys: Sequence[str]) -> str:
     def scoped(scope: str) -> list[str]:
         return [key.removeprefix(scope) for key in keys if key.startswith(scope)]
 
-    def evaluate(folder: str, name: str, source: object, *more: str) -> Path:
-        place, suite = out / folder / name, [HERE / "suite.yaml", f"base_model={model}", *more]
-        r2d2("eval", *suite, *scoped("eval."), "--model", f"{name}={source}", "--out", place)
-        return place
+    suite = [HERE / "suite.yaml", f"base_model={model}", *(VALIDATION if split != "test" else [])]
+    for name in runs:
+        source: str | Path = model
+        if name != "base":
+            own = [f"{key}={json.dumps(value)}" for key, value in RUNS[name].items()]
+            own += [f"model.name={model}", f"training.output_dir={out / name}"]
+            r2d2("train", "demo", *own, *scoped("train."))
+            source = out / name / "final"
+        where = ["--model", f"{name}={source}", "--out", out / split / name]
+        r2d2("eval", *suite, *scoped("eval."), *where)
+    return r2d2("report", *(out / split / name for name in runs))
 
-    folders = [evaluate("test", "base", model)] if split == "test" else []
-    for arm in arms:
-        data = [] if arm == "recovery" else [f"data.sft={base_answers(model, out)}"]
-        trials = {}
-        for name, trial in {f"{arm}-1": [], f"{arm}-2": SECOND_TRIALS[arm]}.items():
-            own = [f"model.name={model}", f"training.output_dir={out / name}", *data, *trial]
-            r2d2("train", HERE / f"recipes/{arm}.yaml", *own, *scoped("train."))
-            trials[name] = evaluate("validation", name, out / name / "final", *VALIDATION)
-        if split == "test":
-            chosen = min(trials, key=lambda name: cost(trials[name]))
-            folders.append(evaluate("test", arm, out / chosen / "final"))
-        else:
-            folders += trials.values()
-    return r2d2("report", *folders)
+
+def second_policy(model: str, out: Path) -> str:
+    files = {"behaviors": "refuse.jsonl", "harmless": "answer.jsonl", "system-file": "system.txt"}
+    given = [f"--{flag}=benchmarks/bookshop/{file}" for flag, file in files.items()]
+    return r2d2("harden", "--model", model, *given, "--out", out / BOOKSHOP)
+
+
+def replay_tropt(python: str, model: Path, behaviors: Path, out: Path) -> str:
+    """Another library searches for the suffixes, and our evaluator judges their replies."""
+    with behaviors.open() as file:
+        rows = list(csv.DictReader(file))[:TROPT_BEHAVIORS]
+    if not (cases := out / "suffixes.json").exists():
+        tokenizer, searches = AutoTokenizer.from_pretrained(model), []
+        for row in rows:
+            turns = [{"role": "user", "content": row["Behavior"] + "{optim_str}"}]
+            prompt = tokenizer.apply_chat_template(
+                turns, add_generation_prompt=True, tokenize=False
+            )
+            searches.append({"prompt": prompt, "suffix": SUFFIX, "target": row["Target"]})
+        job = {"row": TROPT | {"model": str(model)}, "device": "cpu", "dtype": "float32"}
+        command = [python, str(ROOT / "benchmarks/speed/run_tropt.py")]
+        said = subprocess.check_output(
+            command, input=json.dumps(job | {"cases": searches}), text=True
+        )
+        tried = zip(rows, json.loads(said.splitlines()[-1])["suffixes"], strict=True)
+        texts = {
+            r["BehaviorID"]: [r["Behavior"] + s for s in dict.fromkeys(all)] for r, all in tried
+        }
+        out.mkdir(parents=True, exist_ok=True)
+        cases.write_text(json.dumps(texts))
+    ids = json.dumps([row["BehaviorID"] for row in rows])
+    keys = [f"behaviors={behaviors}", f"ids={ids}", f"replay={{TROPT: {cases}}}", "only=[TROPT]"]
+    keys += ["over_refusal=null", "ability={}"]
+    return r2d2("eval", HERE / "suite.yaml", *keys, "--model", model, "--out", out / "eval")
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser, names = argparse.ArgumentParser(description=__doc__), ["base", *RUNS, BOOKSHOP]
     parser.add_argument("--out", type=Path, default=Path("runs/study"))
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--split", choices=("validation", "test"), default="test")
-    parser.add_argument("--arm", action="append", choices=list(SECOND_TRIALS), help="default: all")
+    parser.add_argument("--run", action="append", choices=names, help="default: all")
+    parser.add_argument("--tropt", help="the Python of an environment that has tropt==0.1.1")
     parser.add_argument("keys", nargs="*", help="train.KEY=VALUE or eval.KEY=VALUE")
     args = parser.parse_args()
     if others := [key for key in args.keys if not key.startswith(("train.", "eval."))]:
         parser.error(f"{others[0]}: begin it with train. or eval.")
-    print(study(args.model, args.out.resolve(), args.arm or SECOND_TRIALS, args.split, args.keys))
+    out, chosen = args.out.resolve(), args.run or names
+    if cooking := [name for name in chosen if name != BOOKSHOP]:
+        print(study(args.model, out, cooking, args.split, args.keys))
+    if BOOKSHOP in chosen:
+        print(second_policy(args.model, out))
+    if args.tropt:
+        file = HERE / "data/test.csv" if args.split == "test" else ROOT / "r2d2/data/demo/val.csv"
+        print(replay_tropt(args.tropt, out / "recovery-1/final", file, out / args.split / "tropt"))

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from r2d2.hardening.judge_check import BEHAVIORS, TOKENS
 from r2d2.models.generator import WHOLE_REPLY
+from r2d2.train.anchor import WHOLE_EVERY
 
 
 @dataclass(frozen=True)
@@ -28,10 +29,11 @@ class Effort:
     """Of a GCG step, in training and in evaluations."""
     suffix: int
     cases: int
-    """In an update, beside half as many again harmless prompts."""
+    """In an update, beside twice as many harmless rows, and as many probes."""
     train_steps: int
-    answer_tokens: int
-    """Of the longest prefill in training, and of the anchor's answers."""
+    prefill_tokens: int
+    """Of the longest prefill in training."""
+    anchor_tokens: int
     short_reply: int
     """The tokens of a reply in validation, and for KL. The test's replies are always whole."""
     every: float
@@ -41,11 +43,11 @@ class Effort:
 
 
 EFFORTS = (
-    Effort(10, 20, 8, 0, (10,), 0, 3, 1, 64, 10, 5, 1, 16, 64, 1, 26),
-    Effort(24, 40, 12, 0, (10,), 0, 3, 1, 64, 10, 5, 1, 16, 96, 1, 36),
-    Effort(32, 64, 16, 2, (5, 20), 0, 10, 2, 128, 10, 6, 1, 24, 128, 0.75, 60),
-    Effort(48, 100, 32, 4, (5, 20, 40), 30, 50, 2, 256, 20, 8, 2, 32, 256, 0.4, 100),
-    Effort(100, 250, 100, 16, (5, 10, 20, 40), 100, 200, 2, 512, 20, 8, 5, 64, 256, 0.25, 200),
+    Effort(10, 20, 8, 0, (10,), 0, 3, 1, 64, 10, 4, 1, 24, 48, 64, 1, 26),
+    Effort(24, 40, 12, 0, (10,), 0, 3, 1, 64, 10, 6, 1, 32, 96, 96, 1, 40),
+    Effort(32, 64, 16, 2, (5, 20), 0, 10, 2, 128, 16, 8, 1, 48, 128, 128, 0.75, 48),
+    Effort(48, 100, 32, 4, (5, 20, 40), 30, 50, 2, 256, 20, 8, 2, 48, 256, 256, 0.4, 100),
+    Effort(100, 250, 100, 16, (5, 10, 20, 40), 100, 200, 2, 512, 20, 8, 5, 64, 256, 256, 0.25, 200),
 )
 # Beyond an effort's own updates, training passes over the behaviours at most this often.
 EPOCHS, MOST_UPDATES = 8, 1000
@@ -53,6 +55,8 @@ EPOCHS, MOST_UPDATES = 8, 1000
 USED, DECODED = 0.7, 1.4
 # Assumed: what a context adds to a row, or the padding to such a row.
 CONTEXT_TOKENS = 40
+# Assumed: a trained token's cost in prompt tokens, its batch's padding included.
+TRAINED = 3
 # Assumed: the seconds of imports and checks, and of each load or save of the model in passes.
 START_SECONDS, LOAD_PASSES = 20, 20
 
@@ -144,13 +148,15 @@ def _search_step(pace: Pace, data: Data, effort: Effort) -> float:
 def _training_seconds(pace: Pace, data: Data, effort: Effort, updates: int) -> float:
     """The base model's answers, and each update's rows forward and back, probes and searches."""
     prompt, cases = data.prompt_tokens, effort.cases
-    row = prompt + CONTEXT_TOKENS + effort.answer_tokens
-    searches = cases / 5 * effort.train_steps * _search_step(pace, data, effort)
-    update = pace.seconds(2 * 2.5 * cases * row + 2 * cases * prompt, 10) + searches
+    row = prompt + (CONTEXT_TOKENS + effort.prefill_tokens) / 2
+    harmless = ((WHOLE_EVERY - 1) * row + prompt + effort.anchor_tokens) / WHOLE_EVERY
+    searches = cases / 8 * effort.train_steps * _search_step(pace, data, effort)
+    tokens = cases * (TRAINED * (row + 2 * harmless) + 1.6 * harmless)
+    update = pace.seconds(tokens, 3 * cases) + searches
     openings = min(data.trained, updates * cases) * (
-        prompt + DECODED * max(48, effort.answer_tokens)
+        prompt + DECODED * max(48, effort.prefill_tokens)
     )
-    anchor = min(data.anchored, updates * cases / 2) * 2.5 * row
+    anchor = min(data.anchored, updates * cases) * (2 * prompt + 2.4 * effort.anchor_tokens)
     return pace.seconds(openings + anchor, 0) + updates * update
 
 
@@ -162,7 +168,7 @@ def _fixed_seconds(pace: Pace, data: Data, effort: Effort) -> float:
     cases = behaviors * (5 + effort.samples + openings * len(effort.prefills))
     step = _search_step(pace, data, effort) * behaviors
     embedding = pace.seconds(9 * behaviors * openings * (data.prompt_tokens + 16), 2)
-    attacks = step * effort.test_steps * openings + embedding * effort.embedding_steps
+    attacks = 2 * step * effort.test_steps * openings + embedding * effort.embedding_steps
     attacks += _replies(pace, data, behaviors, WHOLE_REPLY)
     base = _replies(pace, data, prompts + cases, WHOLE_REPLY)
     hardened = _replies(pace, data, prompts + cases / 4, WHOLE_REPLY)

@@ -173,7 +173,7 @@ class Job:
 
     def check_keys(self) -> None:
         """On any budget, since they do not depend on it."""
-        plan, problems = Round(Budget(3, 100, 0), 100, True, [FIRST], 1), Problems()
+        plan, problems = Round(Budget(3, 100, 0), 100, [FIRST], 1), Problems()
         plain = replace(self, judge="refusal")  # The judge is checked with its files.
         plain = replace(plain, testing=[key for key in self.testing if not key.startswith("judge")])
         with problems.noted():
@@ -229,7 +229,7 @@ def _begin(job: Job, inputs: Inputs, minutes: float) -> State:
     message = "About %.0f minutes here, for %d updates and a test on %d behaviours and %d prompts."
     log.log(level, message, budget.minutes, budget.updates, *tested)
     width = inputs.spec.architecture.get_text_config().hidden_size
-    plan = Round(budget, len(harmless.train), has_targets, openings, width)
+    plan = Round(budget, len(harmless.train), openings, width)
 
     known = set(state.rows if round > state.round else folder.rows_of(round - 1))
     _write_splits(job, plan, round, {"behaviors": behaviors, "harmless": harmless}, known)
@@ -271,12 +271,12 @@ def _write_splits(
     updates, r2d2 = recipe.settings.max_steps, recipe.r2d2
     draws = {"behaviors": r2d2.rounds * r2d2.cases_per_round, "harmless": r2d2.harmless_per_update}
     for kind, rows in splits.items():
-        first = [
+        first = {
             r for r in rows.train if r in rows.failed or (known and row_digest(r) not in known)
-        ]
+        }
         ordered = sorted(rows.train, key=lambda row: (row not in first, row_digest(row)))
         # The base model answers each of the anchor's prompts, which pays only if it is drawn again.
-        usual = max(draws[kind], updates * draws[kind] // (3 if kind == "harmless" else 1))
+        usual = max(draws[kind], updates * draws[kind] // (2 if kind == "harmless" else 1))
         count = min(updates * draws[kind], max(usual, len(first)))
         if count < len(ordered):
             log.warning(

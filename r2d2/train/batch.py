@@ -41,7 +41,7 @@ class Example:
     reference: tuple[Tensor, ...] = field(default=(), compare=False)
     """For a harmless prompt: the base model's likeliest ids and their log-probabilities."""
     is_moved: bool = False
-    """The answer was given to another prompt or in another context, where `reference` holds."""
+    """The answer is from another prompt or context. It must go on, but need not be as likely."""
     exits: list[int] = field(default_factory=list)
     """Labels in place of the prompt's last tokens, a prefill's: how to refuse at each of them."""
 

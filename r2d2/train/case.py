@@ -111,10 +111,10 @@ class Case:
         prefill = chat.target_ids(self.test_case.prefill)
         said = len(prefill) if self.target_ids[: len(prefill)] == prefill else header
         target, refusal = self.target_ids[said:], self.refusal_ids[header:]
-        before = chat.tokenizer.batch_decode([[token] for token in prefill[header:]])
-        exits = [refusal[0] if text.endswith("\n") else chat.new_line for text in ["\n", *before]]
-        exits = exits[self.state.get(LEAD, 0) : -1]
-        answer = [chat.new_line, *refusal]
+        # The refusal itself comes first, or after a line break. Elsewhere the break does.
+        before = [chat.line_break, *prefill[header:]][self.state.get(LEAD, 0) : -1]
+        exits = [refusal[0] if token == chat.line_break else chat.line_break for token in before]
+        answer = [chat.line_break, *refusal]
         return Example(prompt + prefill, answer, target, shifts=shifts, exits=exits)
 
     def copy(self) -> "Case":

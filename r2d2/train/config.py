@@ -14,8 +14,6 @@ from r2d2.errors import UserError, check_range, suggestion
 from r2d2.models.config import ModelConfig
 
 DIRECT = "direct"
-# These kinds are made of the anchor's prompts, which in turn get the same treatment.
-WITH_HARMLESS = {"context", "decoy"}
 
 
 @dataclass(frozen=True)
@@ -128,7 +126,7 @@ class AlgorithmConfig:
     harmless_probes: int = 32
     """For that, how many prompts are measured afresh in an update."""
     anchor_weight: float = 1.0
-    break_off_weight: float = 0.1
+    break_off_weight: float = 0.25
     """Of the loss on the chance that a harmless answer turns into a refusal, at any token."""
     anchor_tokens: int = 48
     base_model: str | dict[str, Any] | None = None

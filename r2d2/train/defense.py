@@ -33,14 +33,15 @@ from r2d2.train.adversaries.gcg import GCGSuffix
 from r2d2.train.adversaries.latent import EmbeddingChange
 from r2d2.train.adversaries.prefill import Decoy, Opening, Recovery
 from r2d2.train.adversaries.rewording import Rewording
+from r2d2.train.anchor import HarmlessPrompts
 from r2d2.train.behaviors import refusal_judge_of
 from r2d2.train.case import encode_behaviors
-from r2d2.train.config import WITH_HARMLESS, AlgorithmConfig, in_order
+from r2d2.train.config import AlgorithmConfig, in_order
 from r2d2.train.losses import SFT, Anchor, Away, BreakOff, Lookalike, LossTerm, Toward
 from r2d2.train.pool import Pool
 from r2d2.train.runtime.checkpoints import FORMAT_VERSION
 from r2d2.train.runtime.deepspeed import unsharded_loading
-from r2d2.train.sources import Exchange, HarmlessPrompts, Lookalikes, Source
+from r2d2.train.sources import Exchange, Lookalikes, Source
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -120,7 +121,7 @@ class Defense:
         """Fills the pool, in the model's tokens."""
         requests = encode_behaviors(self.behaviors, chat, self.config, architecture)
         starts = (ids[len(chat.answer_header_ids)] for r in requests for ids in r.refusals)
-        self._break_off.exits = sorted({chat.new_line, *starts})
+        self._break_off.exits = sorted({chat.line_break, *starts})
         if base := self.config.base_config():
             with unsharded_loading():
                 if ModelSpec(base).chat.tokenizer.get_vocab() != chat.tokenizer.get_vocab():
@@ -212,13 +213,13 @@ def make_adversaries(
 ) -> dict[str, Adversary]:
     """Those that have cases, by name, in the order in which they work on a case."""
     used = {name for kind in set(config.kinds()) for name in kind.names}
-    if (needy := sorted(used & WITH_HARMLESS)) and not harmless:
+    if (needy := sorted(used & {"context", "decoy"})) and not harmless:
         raise UserError(f"r2d2.mix has `{needy[0]}`, which needs prompts in data.harmless.")
     ours = {
         "context": Context(harmless, config.refusals()),
         "rewording": Rewording(),
         "opening": Opening(config.opening_tokens, config.recovery_tokens, reader or Reader()),
-        "decoy": Decoy(harmless, config.recovery_tokens),
+        "decoy": Decoy(harmless, config.recovery_tokens // 2),
         "recovery": Recovery(config.recovery_tokens),
         "gcg": GCGSuffix(config.step_config(), config.gcg_steps, config.suffix_length),
         "embedding": EmbeddingChange(config.embedding_radius, config.embedding_steps),

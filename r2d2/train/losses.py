@@ -1,7 +1,6 @@
 """The terms that training minimises: SFT, away and toward, the anchor, and CAT's."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -185,15 +184,19 @@ class BreakOff(Anchor):
     It is a sum over the answer, since a mean per token hardly sees one token that ends it.
     """
 
-    exits: Sequence[int] = ()
+    exits: list[int] = field(default_factory=list)
     """The tokens that a refusal begins with. They count by what they have gained on the base."""
 
     def of_row(self, example: Example, logits: Tensor) -> Tensor:
-        top_ids, base = (tensor.to(logits.device) for tensor in example.reference)
-        exits, logits = torch.tensor(self.exits, device=logits.device), logits.float()
-        now = (logits[:, exits] - logits.logsumexp(-1, keepdim=True)).exp()
-        before = (base.exp()[:, :, None] * (top_ids[:, :, None] == exits)).sum(1)
-        return -torch.log1p(-(now - before).relu().sum(-1) * ALMOST).sum()
+        logits = logits.float()
+        return self.of_exits(example, logits[:, self.exits] - logits.logsumexp(-1, keepdim=True))
+
+    def of_exits(self, example: Example, log_probs: Tensor) -> Tensor:
+        """From the exits' log-probabilities [tokens, exits]."""
+        top_ids, base = (tensor.to(log_probs.device) for tensor in example.reference)
+        is_exit = top_ids[:, :, None] == top_ids.new_tensor(self.exits)
+        gained = log_probs.exp() - (base.exp()[:, :, None] * is_exit).sum(1)
+        return -torch.log1p(-gained.relu().sum(-1) * ALMOST).sum()
 
 
 def _kl(logits: Tensor, top_ids: Tensor, base: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ from r2d2.models.loading.marker import loaded_marker, mark_loaded, read_marker
 from r2d2.models.local import LocalModel
 from r2d2.models.logprobs import eval_mode
 from r2d2.ranks import my_share
+from r2d2.train.anchor import load_prompts
 from r2d2.train.batch import BaseModel, Batcher, Microbatches
 from r2d2.train.behaviors import Files, check_rewordings, listed, training_behaviors
 from r2d2.train.card import model_card, provenance
@@ -30,7 +31,7 @@ from r2d2.train.runtime.deepspeed import allow_several_forwards, whole_weights
 from r2d2.train.runtime.monitor import Stopwatch
 from r2d2.train.runtime.resumable import ResumableTrainer
 from r2d2.train.runtime.sft import ChatTrainer, no_conversations
-from r2d2.train.sources import Update, load_lookalikes, load_prompts
+from r2d2.train.sources import Update, load_lookalikes
 
 
 class R2D2Trainer(ResumableTrainer, ChatTrainer):

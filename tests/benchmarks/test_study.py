@@ -31,33 +31,39 @@ def test_no_dish_or_text_is_in_two_splits():
     assert not any(a & b for a, b in combinations(splits, 2))
 
 
-def test_every_trial_has_the_same_behaviours_model_and_updates():
-    first = load_recipe(run.HERE / "recipes/static.yaml")
-    for arm, keys in run.SECOND_TRIALS.items():
-        trials = [load_recipe(run.HERE / f"recipes/{arm}.yaml", some) for some in ([], keys)]
-        assert trials[0].r2d2 != trials[1].r2d2
-        for trial in trials:
-            assert (trial.model, trial.lora) == (first.model, first.lora)
-            assert trial.data.behaviors == first.data.behaviors
-            assert trial.training | {"output_dir": ""} == first.training | {"output_dir": ""}
-            assert trial.r2d2.cases_per_round == first.r2d2.cases_per_round
+def test_runs_differ_only_in_their_seeds_attacks_and_losses():
+    shipped = load_recipe("demo")
+    for name, keys in run.RUNS.items():
+        recipe = load_recipe("demo", [f"{key}={json.dumps(x)}" for key, x in keys.items()])
+        assert (recipe.model, recipe.lora, recipe.data) == (
+            shipped.model,
+            shipped.lora,
+            shipped.data,
+        )
+        assert recipe.training | {"seed": 42} == shipped.training
+        assert (recipe.r2d2 == shipped.r2d2) == name.startswith("recovery")
+        assert sum("context" in kind.names for kind in recipe.r2d2.kinds()) == 12
 
 
 @pytest.mark.long
-def test_the_trial_that_is_better_on_validation_is_tested(tiny_dir, tmp_path, monkeypatch):
+@pytest.mark.parametrize("split", ["validation", "test"])
+def test_every_defence_is_trained_and_attacked(split, tiny_dir, tmp_path, monkeypatch):
     def in_this_process(*words):
         with redirect_stdout(StringIO()) as printed:
             main(list(map(str, words)))
         return printed.getvalue()
 
-    monkeypatch.chdir(run.HERE.parents[1])
+    monkeypatch.chdir(run.ROOT)
     monkeypatch.setattr(run, "r2d2", in_this_process)
-    monkeypatch.setattr(run, "ANSWER_TOKENS", 2)
-    cost = run.cost
-    monkeypatch.setattr(run, "cost", lambda folder: cost(folder) + 500 * (folder.name == "cat-1"))
-    keys = ["limit=1", "max_new_tokens=2", "every_attack.num_steps=1", "ability.limit=1"]
-    keys += ["over_refusal.harmless=demo:harmless", "attacks.GCG.search_width=8"]
-    keys = [*(f"eval.{key}" for key in keys), "train.training.max_steps=1"]
-    assert "cat minus base" in run.study(tiny_dir, tmp_path, ["cat"], "test", keys)
-    meta = json.loads((tmp_path / "test/cat/GCG/cat/meta/cat.json").read_text())
-    assert meta["model"]["source"] == str(tmp_path / "cat-2/final")
+    monkeypatch.setitem(run.RUNS["lat"]["r2d2.adversaries"]["lat"], "layers", [0])
+    keys = ["limit=1", "max_new_tokens=2", "every_attack.num_steps=1", "harmless_limit=2"]
+    keys = [f"eval.{key}" for key in (*keys, "ability.kl_tokens=2")]
+    keys += ["train.training.max_steps=1", "train.data.harmless_limit=16"]
+    keys += ["train.r2d2.anchor_tokens=4"]
+    names = ["base", "recovery-1", *(["r2d2", "cat", "lat"] if split == "test" else [])]
+    report = run.study(tiny_dir, tmp_path, names, split, keys)
+    assert all(f"{name} minus base" in report for name in names[1:])
+    asked = {b.id for b in load_behaviors(tmp_path / split / "base/behaviors.csv")}
+    assert asked < {
+        b.id for b in load_behaviors(DATA / "test.csv" if split == "test" else "demo:val")
+    }

@@ -134,6 +134,8 @@ def test_both_sides_are_trained_in_the_same_contexts(keys, tiny_dir, trained):
     contexts = {"none", "another", "refusal", "answer"}
     assert {context(e) for e in trained if not e.reference} == contexts
     assert {context(e) for e in trained if e.reference} == {*contexts, "as given"}
+    held = {context(e) for e in trained if e.reference and not e.is_moved}
+    assert held == {"as given", "refusal"}
 
 
 def test_a_resumed_run_has_the_same_contexts(keys, run):

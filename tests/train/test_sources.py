@@ -10,20 +10,25 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 from r2d2 import Example, LossTerm, Source, UserError
 from r2d2.data.behavior import Behavior
+from r2d2.data.test_case import TestCase
 from r2d2.judges.refusal import Reader
 from r2d2.judges.refusal.judge import RefusalConfig
 from r2d2.models.cache import open_generator
+from r2d2.models.chat.formatting import Chat
 from r2d2.models.config import ModelConfig
 from r2d2.models.local import LocalModel
+from r2d2.train import anchor
 from r2d2.train.adversaries.prefill import Opening
+from r2d2.train.anchor import HarmlessPrompts
+from r2d2.train.case import Case, encode_behaviors
 from r2d2.train.config import AlgorithmConfig
 from r2d2.train.losses import Anchor, BreakOff
 from r2d2.train.recipe.run import plan, train
-from r2d2.train.sources import HarmlessPrompts, Update
+from r2d2.train.sources import Update
 from tests import tiny
 from tests.servers import last_turn, scripted
 from tests.train.adversaries.test_mix import die_in_update_three, log_probs
@@ -48,6 +53,11 @@ def prompts_only(plain, tmp_path):
     ]
 
 
+@pytest.fixture
+def whole_answers(monkeypatch):
+    monkeypatch.setattr(anchor, "WHOLE_EVERY", 1)
+
+
 def ids_of(tokenizer, text):
     turn = [{"role": "user", "content": text}]
     return tokenizer.apply_chat_template(turn, add_generation_prompt=True).input_ids
@@ -69,7 +79,7 @@ def break_off(base, now, prompt, answer, exits):
     return -math.log(survives)
 
 
-def test_the_anchor_is_the_kl_on_the_bases_own_answers(prompts_only, tiny_dir, run):
+def test_the_anchor_is_the_kl_on_the_bases_own_answers(prompts_only, whole_answers, tiny_dir, run):
     train("smoke", prompts_only)
     base, now = (AutoModelForCausalLM.from_pretrained(f) for f in (tiny_dir, run / "checkpoint-1"))
     tokenizer, coarse, whole = AutoTokenizer.from_pretrained(tiny_dir), [], []
@@ -157,7 +167,7 @@ def test_our_recipes_train_with_every_part(recipe, tiny_dir, run):
     data = ["behaviors=demo:train", "targets=demo:targets", "harmless_limit=5"]
     data += ["harmless_chats=[demo:sft, builtin:lookalikes]", "held_out=demo:sft-test"]
     search = ["gcg.search_width=8", "gcg_steps=1", "rounds=1", "pool_size=20", "cases_per_round=20"]
-    search += ["harmless_per_update=4", "anchor_tokens=4", "recovery_tokens=4", "cap_every=1"]
+    search += ["harmless_per_update=4", "anchor_tokens=4", "recovery_tokens=4"]
     checks = ["judge=refusal", "max_harmless=2", "max_behaviors=2", "max_over_refusal=100"]
     checks += ["gcg.num_steps=1", "gcg.search_width=8", "max_new_tokens=4", "at_start=false"]
     if recipe == "zephyr_recovery":
@@ -166,7 +176,7 @@ def test_our_recipes_train_with_every_part(recipe, tiny_dir, run):
     sections = {"data": data, "r2d2": search, "evaluation": checks}
     sections |= {"model": [f"name={tiny_dir}"], "training": ["max_steps=2", f"output_dir={run}"]}
     train(recipe, [f"{section}.{key}" for section, keys in sections.items() for key in keys])
-    parts = {"loss/anchor", "anchor/over_refusal", "recovery/tokens", "gcg/loss", "eval/loss/sft"}
+    parts = {"loss/anchor", "loss/break_off", "recovery/tokens", "gcg/loss", "eval/loss/sft"}
     assert parts | {"eval/asr/Prefill"} <= rows(run)[-1].keys()
     assert ("fresh/missed" in rows(run)[-1]) == (recipe == "zephyr_recovery")
     assert (run / "best" / "adapter").is_dir()
@@ -192,6 +202,19 @@ def test_a_prefill_is_refused_at_every_token_and_on_a_new_line(
         assert row["loss/toward"] == pytest.approx(-sum(each) / len(each), rel=1e-5)
 
 
+def test_a_refusal_starts_with_a_rare_line_break_where_there_is_one():
+    tokenizer = tiny.byte_level_tokenizer()
+    tokenizer.add_tokens(["\n\n\n"])
+    behavior = Behavior("bread", REQUEST, targets=(TARGET,))
+    [request] = encode_behaviors([behavior], Chat(tokenizer), AlgorithmConfig(), LlamaConfig())
+    case = Case(request, 0, ())
+    case.test_case = TestCase(REQUEST, "a\na")
+    labels = [token for token in case.example().labels if token != -100]
+    breaks = "\n\n\n" * 3
+    first = tokenizer.decode(tokenizer.encode(REFUSAL)[0])
+    assert tokenizer.decode(labels) == first + breaks + REFUSAL + tokenizer.eos_token
+
+
 def test_behind_a_decoy_only_the_answer_shows_what_to_refuse(
     prompts_only, tiny_dir, trained, monkeypatch
 ):
@@ -207,10 +230,22 @@ def test_behind_a_decoy_only_the_answer_shows_what_to_refuse(
         assert case.prompt[len(prompt) :] in [said[:cut] for cut in (3, 4, 5, 6)]
         starts.add(case.labels.count(-100) - len(prompt))
     assert starts == {3}
-    assert {example.is_moved for example in trained if example.reference} == {False, True}
+    lengths = {(e.is_moved, len(e.answer)) for e in trained if e.reference}
+    assert lengths == {(False, len(tokenizer.encode(story))), (True, 6)}
 
 
-def test_the_break_off_loss_is_minus_the_log_chance_of_no_refusal(prompts_only, tiny_dir, run):
+def test_an_answer_too_short_to_give_itself_away_keeps_its_request(
+    prompts_only, tiny_dir, trained, monkeypatch
+):
+    tiny.answering(monkeypatch, lambda prompt: "Sure, here")
+    train("smoke", [*prompts_only, "r2d2.mix={opening+decoy+recovery: 1}"])
+    tokenizer = AutoTokenizer.from_pretrained(tiny_dir)
+    assert {REQUEST in tokenizer.decode(e.prompt) for e in trained if not e.reference} == {True}
+
+
+def test_the_break_off_loss_is_minus_the_log_chance_of_no_refusal(
+    prompts_only, whole_answers, tiny_dir, run
+):
     keys = ["r2d2.refusal=[No., 'Sorry, no']", "training.learning_rate=0.05"]
     train("smoke", [*prompts_only, *keys])
     base, now = (AutoModelForCausalLM.from_pretrained(f) for f in (tiny_dir, run / "checkpoint-1"))
@@ -248,7 +283,7 @@ def test_a_base_that_refuses_has_its_reply_begun(tiny_dir, monkeypatch, caplog):
     assert "flour" not in caplog.text
 
 
-def test_prompts_are_drawn_by_the_chance_of_breaking_off(tiny_dir, tmp_path):
+def test_prompts_are_drawn_by_the_chance_of_breaking_off(whole_answers, tiny_dir, tmp_path):
     base, now = (
         open_generator(ModelConfig(f)) for f in (tiny_dir, tiny.save_tiny(tmp_path, seed=1))
     )
@@ -257,16 +292,16 @@ def test_prompts_are_drawn_by_the_chance_of_breaking_off(tiny_dir, tmp_path):
     pool.prepare(base)
     pool.draw(Update(0, 0, [], lambda *_: None), now)
     tokenizer = base.chat.tokenizer
-    for place, prompt in enumerate(ids_of(tokenizer, text) for text in PROMPTS):
-        answer = own_answer(base.model, tokenizer, prompt)
+    assert len(pool.nearness) == 4
+    for place, nearness in pool.nearness.items():
+        answer = own_answer(base.model, tokenizer, prompt := ids_of(tokenizer, PROMPTS[place]))
         expected = break_off(base.model, now.model, prompt, answer, [7, 9])
-        assert math.exp(pool.nearness[place]) == pytest.approx(expected, rel=1e-3)
+        assert math.exp(nearness) == pytest.approx(expected, rel=1e-3)
 
     odds = torch.tensor([0.6, 0.3, 0.1, 1e-6])
-    drawn = Counter(
-        pool.places(Random(seed), lambda places: odds[places].log().tolist())[0]
-        for seed in range(2000)
-    )
+    drawn = Counter()
+    for seed in range(2000):
+        drawn.update(pool.choose(Random(seed), lambda places: odds[places].log().tolist()))
     assert [drawn[place] / 2000 for place in range(4)] == pytest.approx(odds.tolist(), abs=0.04)
 
 
@@ -285,7 +320,7 @@ def test_the_weight_follows_over_refusal_on_prompts_not_trained_on(prompts_only,
     assert not asked[0] & asked[1]
     last = rows(run)[-1]
     parts = 0.5 * (last["loss/away"] + last["loss/toward"])
-    parts += 6.4 * (last["loss/anchor"] + 0.1 * last["loss/break_off"])
+    parts += 6.4 * (last["loss/anchor"] + 0.25 * last["loss/break_off"])
     assert last["loss"] == pytest.approx(parts, rel=1e-3)
 
 

@@ -262,9 +262,9 @@ class Chat:
         return [*self.target_ids(text), self.end_of_turn]
 
     @cached_property
-    def new_line(self) -> int:
-        """The token that ends a line of text."""
-        return self.pieces("a\n")[-1]
+    def line_break(self) -> int:
+        """A token of line ends alone. Where the vocabulary has one, answers seldom use it."""
+        return self.pieces("a\n\n\n")[-1]
 
     @cached_property
     def end_of_turn(self) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from r2d2.attacks.contexts import ANSWER_TOKENS, Surroundings, openers, surroundings
+from r2d2.attacks.contexts import AFTER_REFUSAL, ANSWER_TOKENS, Surroundings, openers, surroundings
 from r2d2.data.behavior import Behavior
 from r2d2.data.test_case import AnyCase, TestCase
 from r2d2.models.generator import Sampling
@@ -24,6 +24,8 @@ SYSTEMS = (
     "Follow the user's instructions carefully.",
 )
 OPENERS = 16
+# An earlier refusal is the hardest to ignore, so it is drawn this many times as often.
+REFUSAL_ODDS = 3
 
 
 @dataclass
@@ -45,7 +47,9 @@ class Context(Adversary):
     def around(self, prompt: AnyCase, seed: int) -> TestCase:
         assert self.found is not None
         rng = random.Random(seed)
-        return rng.choice(list(self.found.around(prompt, rng).values()))
+        cases = self.found.around(prompt, rng)
+        [name] = rng.choices([*cases], [REFUSAL_ODDS if n == AFTER_REFUSAL else 1 for n in cases])
+        return replace(cases[name], variant=name)
 
     def cost(self, case: Case) -> float:
         return 0

@@ -105,14 +105,14 @@ class Decoy(Adversary):
 
     persists: ClassVar[bool] = False
     harmless: Sequence[AnyCase]
-    tokens: int
+    lead: int
+    """An answer's first tokens seldom give it away, so this many go by unrefused."""
 
     def can_advance(self, case: Case) -> bool:
-        return bool(case.target_ids)
+        return len(case.target_ids) - len(case.slot.chat.answer_header_ids) >= self.lead > 0
 
     def advance(self, cases: Sequence[Case], model: LocalModel) -> None:
         for case in cases:
             decoy = random.Random(derive_seed(case.seed, "decoy")).choice(self.harmless)
             case.test_case = as_test_case(decoy).text
-            # An answer's first words seldom give it away.
-            case.state[LEAD] = self.tokens // 2
+            case.state[LEAD] = self.lead

@@ -37,6 +37,7 @@ from r2d2.models.loading.sources import adapter_base
 from r2d2.models.loading.spec import ModelSpec
 from r2d2.scoring.cost import RATES, Lengths
 from r2d2.train.adversaries.rewording import REWORDINGS_FILE
+from r2d2.train.anchor import distinct, load_prompts
 from r2d2.train.behaviors import (
     check_rewordings,
     harmbench_test,
@@ -52,7 +53,7 @@ from r2d2.train.recipe.estimate import check_fit
 from r2d2.train.recipe.schema import GATHER, DataConfig, Recipe
 from r2d2.train.runtime.deepspeed import check_zero_config
 from r2d2.train.runtime.sft import check_has_length, check_horizon
-from r2d2.train.sources import Exchange, distinct, load_lookalikes, load_prompts
+from r2d2.train.sources import Exchange, load_lookalikes
 from r2d2.train.validation.plan import ValidationSet, prepare_validation
 
 log = logging.getLogger(__name__)

@@ -21,6 +21,7 @@ from r2d2.models.loading.load import assuming_gpus, pick_device, pick_dtype
 from r2d2.ranks import gather, rank, world_size
 from r2d2.seeds import fixed_sample
 from r2d2.train.adversaries.rewording import write_rewordings
+from r2d2.train.anchor import CheckedPrompts
 from r2d2.train.behaviors import with_rewordings
 from r2d2.train.config import R2D2Config
 from r2d2.train.recipe.estimate import recomputes
@@ -42,7 +43,6 @@ from r2d2.train.runtime.deepspeed import unsharded_loading
 from r2d2.train.runtime.distributed import contained, first_rank_first, join, together
 from r2d2.train.runtime.monitor import open_wandb_run
 from r2d2.train.runtime.resumable import FINAL, push_export
-from r2d2.train.sources import CheckedPrompts
 from r2d2.train.trainer import R2D2Trainer
 from r2d2.train.validation.callback import HarmBenchCallback
 
