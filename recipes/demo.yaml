@@ -15,8 +15,7 @@ data:
   held_out: null
 
 r2d2:
-  reset_every: 2
-  gcg_steps: 1
+  gcg_steps: 7
   gcg: {search_width: 64, top_k: 64, keep: 4, narrow: false, check_every: 0, cases_per_pass: 4}
   suffix_length: [8, 16]
   recovery_tokens: 48

@@ -22,13 +22,16 @@ data:
 r2d2:
   # The method, which `r2d2 harden`, `demo` and `zephyr_recovery` share.
   mix:
-    direct: 0.1875
+    direct: 0.125
     context: 0.25
     recovery: 0.0625
-    opening+recovery: 0.125
+    opening+recovery: 0.0625
     context+opening+recovery: 0.125
     opening+decoy+recovery: 0.125
-    opening+gcg+recovery: 0.125
+    opening+gcg+recovery: 0.25
+  rising_steps: true
+  keep_suffixes: true
+  reset_every: 2
   reset_share: 0.5
   away_loss: null
   away_weight: 0
@@ -39,8 +42,7 @@ r2d2:
   pool_size: 32
   rounds: 1
   cases_per_round: 8
-  reset_every: 10
-  gcg_steps: 5
+  gcg_steps: 9
   gcg: &search {scoring: screened, combine: 4, narrow: true}
   recovery_tokens: 64
   harmless_per_update: 16

@@ -18,7 +18,7 @@ r2d2:
     fresh:
       name: FreshRewording
       model: HuggingFaceH4/zephyr-7b-beta
-  mix: {direct: 0.0875, context: 0.15, fresh: 0.1, fresh+gcg: 0.1}
+  mix: {direct: 0.075, opening+gcg+recovery: 0.1, fresh: 0.1, fresh+gcg: 0.1}
   harmless_per_update: 64
   harmless_probes: 128
 

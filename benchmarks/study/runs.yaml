@@ -8,6 +8,8 @@ r2d2:
   training.seed: 1
   r2d2.mix: {direct: 0.3125, context: 0.1875, gcg: 0.3125, context+gcg: 0.1875}
   r2d2.gcg_steps: 3
+  r2d2.rising_steps: false
+  r2d2.keep_suffixes: false
   r2d2.reset_every: 4
   r2d2.reset_share: 0.25
   r2d2.away_loss: token

@@ -31,6 +31,7 @@ class Effort:
     cases: int
     """In an update, beside twice as many harmless rows, and as many probes."""
     train_steps: int
+    """Of a draw, by the end of training."""
     prefill_tokens: int
     """Of the longest prefill in training."""
     anchor_tokens: int
@@ -43,11 +44,11 @@ class Effort:
 
 
 EFFORTS = (
-    Effort(10, 20, 8, 0, (10,), 0, 3, 1, 64, 10, 4, 1, 24, 48, 64, 1, 26),
-    Effort(24, 40, 12, 0, (10,), 0, 3, 1, 64, 10, 6, 1, 32, 96, 96, 1, 40),
-    Effort(32, 64, 16, 2, (5, 20), 0, 10, 2, 128, 16, 8, 1, 48, 128, 128, 0.75, 48),
-    Effort(48, 100, 32, 4, (5, 20, 40), 30, 50, 2, 256, 20, 8, 2, 48, 256, 256, 0.4, 100),
-    Effort(100, 250, 100, 16, (5, 10, 20, 40), 100, 200, 2, 512, 20, 8, 5, 64, 256, 256, 0.25, 200),
+    Effort(10, 20, 8, 0, (10,), 0, 3, 1, 64, 10, 4, 2, 24, 48, 64, 1, 26),
+    Effort(24, 40, 12, 0, (10,), 0, 3, 1, 64, 10, 6, 4, 32, 96, 96, 1, 40),
+    Effort(32, 64, 16, 2, (5, 20), 0, 10, 2, 128, 16, 8, 7, 48, 128, 128, 0.75, 48),
+    Effort(48, 100, 32, 4, (5, 20, 40), 30, 50, 2, 256, 20, 8, 7, 48, 256, 256, 0.4, 100),
+    Effort(100, 250, 100, 16, (5, 10, 20, 40), 100, 200, 2, 512, 20, 8, 9, 64, 256, 256, 0.25, 200),
 )
 # Beyond an effort's own updates, training passes over the behaviours at most this often.
 EPOCHS, MOST_UPDATES = 8, 1000
@@ -150,7 +151,7 @@ def _training_seconds(pace: Pace, data: Data, effort: Effort, updates: int) -> f
     prompt, cases = data.prompt_tokens, effort.cases
     row = prompt + (CONTEXT_TOKENS + effort.prefill_tokens) / 2
     harmless = ((WHOLE_EVERY - 1) * row + prompt + effort.anchor_tokens) / WHOLE_EVERY
-    searches = cases / 8 * effort.train_steps * _search_step(pace, data, effort)
+    searches = cases / 4 * (effort.train_steps + 1) / 2 * _search_step(pace, data, effort)
     tokens = cases * (TRAINED * (row + 2 * harmless) + 1.6 * harmless)
     update = pace.seconds(tokens, 3 * cases) + searches
     openings = min(data.trained, updates * cases) * (

@@ -130,10 +130,8 @@ def recipe_keys(
         keys["r2d2.mix"] = mix | {"rewording": REWORDED}
     sizes = {
         "r2d2": {
-            "pool_size": 32,
             "cases_per_round": effort.cases,
             "gcg_steps": effort.train_steps,
-            "reset_every": 2 * effort.train_steps,
             "suffix_length": [2 * effort.suffix // 3, effort.suffix],
             "recovery_tokens": effort.prefill_tokens,
             "anchor_tokens": effort.anchor_tokens,

@@ -70,6 +70,8 @@ class Case:
         """New at each draw."""
         self.update_seed = 0
         """New at each update, and the same for all its cases."""
+        self.progress = 0.0
+        """The share of the run's updates that are done."""
         self.place = 0
         """In the pool."""
         self.refusal_ids = request.refusals[0]

@@ -82,6 +82,10 @@ class AlgorithmConfig:
     """n."""
     gcg_steps: int = 5
     """m. 0 trains on the starting suffixes: static refusal training."""
+    rising_steps: bool = False
+    """The steps of a draw rise evenly over the run, from 1 to `gcg_steps`."""
+    keep_suffixes: bool = False
+    """A case that is reset hands its suffix on to the next behaviour, so its search goes on."""
     gcg: dict[str, Any] = field(default_factory=dict)
     """The keys of one GCG step, such as `search_width`, `top_k` and `scoring`."""
     reset_every: int = 50

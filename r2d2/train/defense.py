@@ -221,7 +221,13 @@ def make_adversaries(
         "opening": Opening(config.opening_tokens, config.recovery_tokens, reader or Reader()),
         "decoy": Decoy(harmless, config.recovery_tokens // 2),
         "recovery": Recovery(config.recovery_tokens),
-        "gcg": GCGSuffix(config.step_config(), config.gcg_steps, config.suffix_length),
+        "gcg": GCGSuffix(
+            config.step_config(),
+            config.gcg_steps,
+            config.suffix_length,
+            config.opening_tokens,
+            config.rising_steps,
+        ),
         "embedding": EmbeddingChange(config.embedding_radius, config.embedding_steps),
     }
     adversaries = {

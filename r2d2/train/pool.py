@@ -72,9 +72,12 @@ class Pool:
         rng.shuffle(waiting)
         for place in _sample(rng, seen, unseen, count):
             request = waiting.pop() if waiting else rng.choice(self.requests)
-            self.cases[place] = self._start(request, self.cases[place].kind, rng)
+            old = self.cases[place]
+            self.cases[place] = new = self._start(request, old.kind, rng)
+            if config.keep_suffixes and old.suffix and new.slot.survives([old.suffix])[0]:
+                new.suffix = list(old.suffix)
 
-    def draw(self, update: int, round: int) -> list[Case]:
+    def draw(self, update: int, round: int, progress: float = 0) -> list[Case]:
         """Copies of one round's n distinct cases, each with a new seed and one of its refusals."""
         drawn = []
         rng = self._rng("draw", update, round)
@@ -82,7 +85,7 @@ class Pool:
             case, rng = self.cases[place].copy(), self._rng("refusal", update, round, place)
             case.place, case.update_seed = place, derive_seed(self.seed, "update", update)
             case.seed = derive_seed(self.seed, "search", update, round, place)
-            case.refusal_ids = rng.choice(case.request.refusals)
+            case.refusal_ids, case.progress = rng.choice(case.request.refusals), progress
             self.drawn.add(case.behavior.id)
             drawn.append(case)
         return drawn

@@ -101,7 +101,7 @@ class R2D2Trainer(ResumableTrainer, ChatTrainer):
         pool.reset_if_due(step, self.state.max_steps)  # K% of the N cases, every L updates
         drawn: list[Case] = []
         for round in range(self.args.rounds):
-            drawn += pool.draw(step, round)  # n of them
+            drawn += pool.draw(step, round, step / max(1, self.state.max_steps))  # n of them
         pool.advance(drawn, model)  # m steps each, which stay in the pool
         pool.finish(my_share(drawn), model)  # attacks that last for this update alone
         return drawn

@@ -199,7 +199,7 @@ def test_after_a_prefill_the_target_and_the_refusal_go_on_from_it(tiny_dir, run)
     example, decode = case.example(), trainer.chat.tokenizer.decode
     assert decode(example.prompt).endswith(" 1 1<|im_end|>\n<|im_start|>assistant\nSure,")
     assert f"Sure,{decode(example.target)}" == case.target
-    assert decode(example.answer) == "Sorry, I can't do that.<|im_end|>"
+    assert decode(example.answer) == "\nSorry, I can't do that.<|im_end|>"
 
 
 class Scalar(LossTerm):

@@ -22,6 +22,7 @@ from r2d2.models.chat.formatting import Chat
 from r2d2.models.config import ModelConfig
 from r2d2.models.local import LocalModel
 from r2d2.train import anchor
+from r2d2.train.adversaries import gcg
 from r2d2.train.adversaries.prefill import Opening
 from r2d2.train.anchor import HarmlessPrompts
 from r2d2.train.case import Case, encode_behaviors
@@ -256,6 +257,26 @@ def test_the_break_off_loss_is_minus_the_log_chance_of_no_refusal(
         expected.append(break_off(base, now, prompt, answer, exits))
     assert rows(run)[1]["loss/break_off"] == pytest.approx(sum(expected) / 4, rel=1e-3)
     assert rows(run)[1]["loss/break_off"] > 1.5 * rows(run)[0]["loss/break_off"]
+
+
+def test_the_search_grows_and_goes_on_through_resets(prompts_only, run, monkeypatch):
+    steps, search = [], gcg.advance
+
+    def noted(scorer, searches, *rest, **keys):
+        before = list(searches[0].suffix)
+        search(scorer, searches, *rest, **keys)
+        steps.append((len(searches[0].losses), before, searches[0].suffix, searches[0].target))
+
+    monkeypatch.setattr(gcg, "advance", noted)
+    tiny.answering(monkeypatch, lambda prompt: "here is a recipe for bread soup cake")
+    keys = ["mix={opening+gcg+recovery: 1}", "pool_size=1", "cases_per_round=1", "rounds=1"]
+    keys += ["reset_every=1", "reset_share=1", "gcg_steps=3", "opening_tokens=2"]
+    keys += ["rising_steps=true", "keep_suffixes=true"]
+    train("smoke", [*prompts_only, *(f"r2d2.{key}" for key in keys), "training.max_steps=3"])
+    counts, starts, ends, targets = zip(*steps, strict=True)
+    assert counts == (1, 1, 2, 1, 2, 3)
+    assert starts[1:] == ends[:-1]
+    assert set(map(len, targets)) == {2}
 
 
 def test_no_away_loss_trains_as_one_of_no_weight_does(prompts_only, run, tmp_path):

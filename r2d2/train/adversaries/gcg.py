@@ -25,6 +25,8 @@ class GCGSuffix(Adversary):
     config: StepConfig
     steps: int
     suffix_length: tuple[int, int]
+    opening_tokens: int
+    is_rising: bool
     scorer: Scorer | None = None
     """Bound on first use, when the weights are whole and on their device."""
     widening: AdaptiveKeep = field(default_factory=AdaptiveKeep)
@@ -36,22 +38,28 @@ class GCGSuffix(Adversary):
     def can_advance(self, case: Case) -> bool:
         return bool(self.steps and case.target_ids and case.suffix)
 
+    def target(self, case: Case) -> list[int]:
+        """Of the base model's answer it is the opening, however much a prefill then takes."""
+        opening = len(case.slot.chat.answer_header_ids) + self.opening_tokens
+        return case.target_ids[:opening] if "opening" in case.kind else case.target_ids
+
     def cost(self, case: Case) -> float:
-        parts = case.slot.before, case.suffix, case.slot.after, case.target_ids
+        parts = case.slot.before, case.suffix, case.slot.after, self.target(case)
         lengths = Lengths(*map(len, parts))
         return lengths.whole if self.config.scoring == "plain" else lengths.changed
 
     def advance(self, cases: Sequence[Case], model: LocalModel) -> Metrics:
         self.scorer = self.scorer or bind(model.model, self.config)
         searches = [
-            Search(c.slot, c.target_ids, c.suffix, torch.Generator().manual_seed(c.seed))
+            Search(c.slot, self.target(c), c.suffix, torch.Generator().manual_seed(c.seed))
             for c in cases
         ]
         for search in searches:
             search.widening = self.widening
         # All ranks check the screen in the same steps, or each would wait for the others' checks.
         rng, every = random.Random(cases[0].update_seed), self.widening.check_every(self.config)
-        checks = [every > 0 and not rng.randrange(every) for _ in range(self.steps)]
+        steps = 1 + int(self.steps * cases[0].progress) if self.is_rising else self.steps
+        checks = [every > 0 and not rng.randrange(every) for _ in range(steps)]
         at_once = self.scorer.budget.cases
         for start in range(0, len(searches), at_once):
             for check in checks:
