@@ -319,9 +319,11 @@ def choose(logits: Tensor, draws: Tensor, sampling: Sampling) -> Tensor:
     """[rows] tokens from logits [rows, vocabulary] and draws [rows]; -1 for a broken row."""
     highest, tokens = logits.max(dim=-1)
     if sampling.temperature > 0:
-        shares, order = (logits.float() / sampling.temperature).softmax(-1).sort(descending=True)
+        shares = (logits.float() / sampling.temperature).softmax(-1)
+        if sampling.top_p < 1:  # Only this needs a sort, which can cost as much as the model does.
+            ranked, order = shares.sort(descending=True)
+            ranked[:, 1:] *= ranked.cumsum(-1)[:, :-1] < sampling.top_p
+            shares = shares.scatter(1, order, ranked)
         reached = shares.cumsum(-1)
-        last = (reached[:, :-1] < sampling.top_p).sum(-1, keepdim=True)
-        chosen = (reached < draws[:, None] * reached.gather(1, last)).sum(-1, keepdim=True)
-        tokens = order.gather(1, chosen)[:, 0]
+        tokens = (reached <= draws[:, None] * reached[:, -1:]).sum(-1)
     return tokens.where(highest.isfinite(), -1)

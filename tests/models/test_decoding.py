@@ -37,6 +37,18 @@ def shapes_seen(model):
     return shapes
 
 
+@pytest.mark.parametrize(
+    ("top_p", "expected"),
+    [(1, [0, 150, 500, 50, 300, 0]), (0.7, [0, 0, 625, 0, 375, 0]), (0, [0, 0, 1000, 0, 0, 0])],
+)
+def test_evenly_spread_draws_give_each_token_of_the_nucleus_its_share(top_p, expected):
+    logits = torch.tensor([0, 0.15, 0.5, 0.05, 0.3, 0]).log().expand(1002, -1)
+    draws = torch.tensor([*((n + 0.5) / 1000 for n in range(1000)), 0, 1 - 2**-24])
+    *tokens, first, last = decoding.choose(logits, draws, Sampling(1, 1.0, top_p)).tolist()
+    assert list(map(tokens.count, range(6))) == expected
+    assert expected[first] and expected[last]
+
+
 @pytest.mark.parametrize("architecture", [*tiny.ARCHITECTURES, "qwen3_5_text"])
 def test_rows_that_join_and_leave_get_their_own_tokens(architecture):
     window = {"sliding_window": 12} if architecture in ("mistral", "gemma2") else {}
