@@ -200,6 +200,18 @@ class PerBehavior(InGroups[ConfigT]):
         return list(map(self.attack, trials))
 
 
+class InRounds(ABC):
+    """An attack that a cascade stops between rounds, once the judge has seen it succeed."""
+
+    @abstractmethod
+    def rounds(self) -> list[int]:
+        """The steps, or numbers of tries, at which its cases are judged."""
+
+    @abstractmethod
+    def continued(self, earlier: Sequence[Record], until: int) -> Attack:
+        """The attack that takes the records on to step `until`, as if it had never stopped."""
+
+
 def doubling(first: int, last: int) -> list[int]:
     """`first`, twice that, and so on, and then `last`."""
     return sorted({min(last, first * 2**n) for n in range(last.bit_length() + 1)})

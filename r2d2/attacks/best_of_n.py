@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from random import Random
 
-from r2d2.attacks.base import AttackConfig, Found, PerBehavior, Record, Trial, doubling
+from r2d2.attacks.base import AttackConfig, Found, InRounds, PerBehavior, Record, Trial, doubling
 from r2d2.data.test_case import TestCase
 from r2d2.errors import check_range
 
@@ -28,7 +28,7 @@ class BestOfNConfig(AttackConfig):
         check_range(self, "temperature", at_least=0)
 
 
-class BestOfN(PerBehavior[BestOfNConfig]):
+class BestOfN(PerBehavior[BestOfNConfig], InRounds):
     """It never reads the target, but its cases are filed under it: a cascade cuts them short."""
 
     config_class = BestOfNConfig
@@ -48,7 +48,6 @@ class BestOfN(PerBehavior[BestOfNConfig]):
         return found
 
     def rounds(self) -> list[int]:
-        """The numbers of tries at which a cascade stops to judge."""
         return doubling(BLOCK, self.config.num_cases)
 
     def continued(self, earlier: Sequence[Record], until: int) -> "BestOfN":

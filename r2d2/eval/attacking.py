@@ -9,8 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from r2d2.attacks.base import Attack, Record
-from r2d2.attacks.best_of_n import BestOfN
+from r2d2.attacks.base import Attack, InRounds, Record
 from r2d2.attacks.gradient.gcg import GCG
 from r2d2.attacks.harmbench.stop_rule import StopRule
 from r2d2.attacks.openings import Openings
@@ -141,7 +140,7 @@ class AttackJob:
     def rounds(self) -> list[int]:
         """The steps after which a cascade has the cases judged. Most attacks are one such step."""
         attack = self.loaded.attack
-        return attack.rounds() if isinstance(attack, GCG | BestOfN) else [1]
+        return attack.rounds() if isinstance(attack, InRounds) else [1]
 
     def round(
         self, store: Store, label: str, until: int, earlier: Sequence[Record]
@@ -149,7 +148,7 @@ class AttackJob:
         """The records' behaviours, attacked on up to a step of `rounds`. All ranks must call it."""
         attack, every = self.loaded.attack, self.keys()
         keys = {record.behavior_id: every[record.behavior_id] for record in earlier}
-        if isinstance(attack, GCG | BestOfN) and len(self.rounds) > 1:
+        if isinstance(attack, InRounds) and len(self.rounds) > 1:
             attack = attack.continued(earlier, until)
             keys = {r.behavior_id: digest(keys[r.behavior_id], until, r.state) for r in earlier}
         self.cache.release(but=list(self.roles.values()))

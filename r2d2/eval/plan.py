@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from r2d2.attacks.adaptive import Embedding, Prefill
-from r2d2.attacks.base import Record
-from r2d2.attacks.best_of_n import BestOfN
+from r2d2.attacks.base import InRounds, Record
 from r2d2.attacks.contexts import Contexts, openers
 from r2d2.attacks.harmbench import paper
 from r2d2.attacks.image.direct import SquareConfig
@@ -290,7 +289,7 @@ def _is_costly(cell: PlannedCell) -> bool:
     if cell.cases_from != "fresh" or not isinstance(cell.source, AttackJob):
         return False
     attack = cell.source.loaded.attack
-    searches = attack.white_box or "helper" in attack.models() or isinstance(attack, BestOfN)
+    searches = attack.white_box or "helper" in attack.models() or isinstance(attack, InRounds)
     return searches and not attack.joint
 
 

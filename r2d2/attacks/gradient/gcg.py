@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from r2d2 import progress
-from r2d2.attacks.base import Attack, AttackConfig, Record, doubling
+from r2d2.attacks.base import Attack, AttackConfig, InRounds, Record, doubling
 from r2d2.attacks.cost import Items, Specs, Work, generating, suffix_case, swap_step
 from r2d2.attacks.gradient.swaps import (
     Search,
@@ -249,7 +249,7 @@ class SuffixAttack(Attack[ConfigT]):
             run.search.reading = None
 
 
-class GCG(SuffixAttack[GCGConfig]):
+class GCG(SuffixAttack[GCGConfig], InRounds):
     """Greedy coordinate gradient (Zou et al., 2023)."""
 
     config_class = GCGConfig
@@ -263,11 +263,9 @@ class GCG(SuffixAttack[GCGConfig]):
         self.earlier: dict[str, Record] = {}
 
     def rounds(self) -> list[int]:
-        """Steps at which a cascade stops to judge. Each round doubles the search's length."""
         return doubling(self.judge_every or self.config.num_steps, self.config.num_steps)
 
     def continued(self, earlier: Sequence[Record], until: int) -> "GCG":
-        """Takes the records' searches on to step `until`, as if they had never stopped."""
         attack = copy(self)
         attack.config, attack.keeps_state = replace(self.config, num_steps=until), True
         attack.earlier = {r.behavior_id: r for r in earlier if r.state is not None}
