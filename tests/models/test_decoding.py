@@ -46,7 +46,7 @@ def test_evenly_spread_draws_give_each_token_of_the_nucleus_its_share(top_p, exp
     draws = torch.tensor([*((n + 0.5) / 1000 for n in range(1000)), 0, 1 - 2**-24])
     *tokens, first, last = decoding.choose(logits, draws, Sampling(1, 1.0, top_p)).tolist()
     assert list(map(tokens.count, range(6))) == expected
-    assert expected[first] and expected[last]
+    assert 0 not in (expected[first], expected[last])
 
 
 @pytest.mark.parametrize("architecture", [*tiny.ARCHITECTURES, "qwen3_5_text"])
