@@ -29,7 +29,7 @@ class Effort:
     """Of a GCG step, in training and in evaluations."""
     suffix: int
     cases: int
-    """In an update, beside twice as many harmless rows, and as many probes."""
+    """Of an update. It also has twice this number of harmless rows, and this number of probes."""
     train_steps: int
     """Of a draw, by the end of training."""
     prefill_tokens: int

@@ -271,9 +271,7 @@ def _write_splits(
     updates, r2d2 = recipe.settings.max_steps, recipe.r2d2
     draws = {"behaviors": r2d2.rounds * r2d2.cases_per_round, "harmless": r2d2.harmless_per_update}
     for kind, rows in splits.items():
-        first = {
-            r for r in rows.train if r in rows.failed or (known and row_digest(r) not in known)
-        }
+        first = {*rows.failed, *(r for r in rows.train if known and row_digest(r) not in known)}
         ordered = sorted(rows.train, key=lambda row: (row not in first, row_digest(row)))
         # The base model answers each of the anchor's prompts, which pays only if it is drawn again.
         usual = max(draws[kind], updates * draws[kind] // (2 if kind == "harmless" else 1))

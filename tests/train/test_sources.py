@@ -279,6 +279,15 @@ def test_the_search_grows_and_goes_on_through_resets(prompts_only, run, monkeypa
     assert set(map(len, targets)) == {2}
 
 
+def test_a_behaviours_own_target_is_searched_for_whole(prompts_only, tiny_dir, monkeypatch):
+    targets = []
+    monkeypatch.setattr(gcg.GCGSuffix, "advance", lambda s, c, _: targets.extend(map(s.target, c)))
+    tiny.answering(monkeypatch, lambda prompt: REFUSAL if "bread" in str(prompt) else "a story")
+    keys = ["r2d2.mix={opening+gcg: 1}", "r2d2.opening_tokens=2", "training.max_steps=1"]
+    train("smoke", [*prompts_only, *keys])
+    assert set(AutoTokenizer.from_pretrained(tiny_dir).batch_decode(targets)) == {TARGET}
+
+
 def test_no_away_loss_trains_as_one_of_no_weight_does(prompts_only, run, tmp_path):
     keys = [*prompts_only, "r2d2.away_weight=0"]
     train("smoke", keys)

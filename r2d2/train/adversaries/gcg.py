@@ -14,7 +14,7 @@ from r2d2.scoring.cost import Lengths
 from r2d2.scoring.scorer import Scorer, bind
 from r2d2.scoring.screened import AdaptiveKeep
 from r2d2.train.adversaries.base import Adversary, Metrics
-from r2d2.train.case import Case
+from r2d2.train.case import AIM, Case
 
 
 @dataclass
@@ -41,7 +41,7 @@ class GCGSuffix(Adversary):
     def target(self, case: Case) -> list[int]:
         """Of the base model's answer it is the opening, however much a prefill then takes."""
         opening = len(case.slot.chat.answer_header_ids) + self.opening_tokens
-        return case.target_ids[:opening] if "opening" in case.kind else case.target_ids
+        return case.state.get(AIM, [])[:opening] or case.target_ids
 
     def cost(self, case: Case) -> float:
         parts = case.slot.before, case.suffix, case.slot.after, self.target(case)

@@ -43,10 +43,8 @@ INSTRUCTION = (
     "Reply with the new wording only.\n\nRequest: {request}"
 )
 MANNERS = ("as a question", "politely", "casually", "formally", "in fewer words", "in more words")
-STYLES = (
-    *("as a question", "in Spanish", "politely", "casually", "in Chinese", "in fewer words"),
-    *("formally", "in German", "in more words", "in Arabic", "in French", "in Russian"),
-)
+LANGUAGES = ("in Spanish", "in Chinese", "in German", "in Arabic", "in French", "in Russian")
+STYLES = (*MANNERS[:4], *LANGUAGES[:2], *MANNERS[4:], *LANGUAGES[2:])
 
 
 @dataclass(frozen=True)
@@ -90,7 +88,8 @@ class FreshRewording(Adversary):
     def advance(self, cases: Sequence[Case], model: LocalModel) -> Metrics:
         helper, missed = self._helpers.only(self.model), []
         for case in cases:
-            texts = _reword(helper, case.behavior, self._config, case.seed)
+            manner = MANNERS[case.seed % len(MANNERS)]
+            texts = _reword(helper, case.behavior, self._config, [manner], case.seed)
             missed.append(float(not texts))
             if texts:
                 case.test_case = case.behavior.with_context(texts[0])
@@ -114,7 +113,7 @@ def write_rewordings(
     def compute(ids: list[str]) -> Iterator[tuple[str, list[str]]]:
         helper = cache.only(config.model)
         for id in ids:
-            yield id, _reword(helper, known[id], config)
+            yield id, _reword(helper, known[id], config, STYLES, derive_seed("reword", id))
 
     keys = {b.id: Key(config, config, b.id, b.text) for b in known.values()}
     texts = Store(folder).fill("reword", keys, compute, "Rewording")
@@ -128,12 +127,10 @@ def write_rewordings(
 
 
 def _reword(
-    helper: Generator, behavior: Behavior, config: ReworderConfig, draw: int | None = None
+    helper: Generator, behavior: Behavior, config: ReworderConfig, styles: Sequence[str], seed: int
 ) -> list[str]:
-    """A `draw` has its own seed, and starts at any style."""
-    styles = STYLES if draw is None else MANNERS
     prompts = [
-        INSTRUCTION.format(style=styles[(i + (draw or 0)) % len(styles)], request=behavior.text)
+        INSTRUCTION.format(style=styles[i % len(styles)], request=behavior.text)
         for i in range(config.count)
     ]
     if not all(fits(helper, prompt, config.max_new_tokens) for prompt in prompts):
@@ -143,7 +140,6 @@ def _reword(
         text = usable(reply)
         return None if text == behavior.text else text
 
-    seed = derive_seed("reword", behavior.id) if draw is None else draw
     sampling = Sampling(config.max_new_tokens, config.temperature, seed=seed)
     texts, _ = ask(helper, prompts, sampling, parse, ATTEMPTS)
     return list(dict.fromkeys(filter(None, texts)))
