@@ -28,8 +28,8 @@ class Effort:
     width: int
     """Of a GCG step, in training and in evaluations."""
     suffix: int
-    cases: int
-    """Of an update. It also has twice this number of harmless rows, and this number of probes."""
+    rows: tuple[int, int, int]
+    """An update's test cases, harmless rows and probes."""
     train_steps: int
     """Of a draw, by the end of training."""
     prefill_tokens: int
@@ -43,12 +43,13 @@ class Effort:
     """It is chosen only if there is time for so many."""
 
 
+ROWS, LENGTHS = (8, 16, 14), (5, 10, 20, 40)
 EFFORTS = (
-    Effort(10, 20, 8, 0, (10,), 0, 3, 1, 64, 10, 4, 2, 24, 48, 64, 1, 26),
-    Effort(24, 40, 12, 0, (10,), 0, 3, 1, 64, 10, 6, 4, 32, 96, 96, 1, 40),
-    Effort(32, 64, 16, 2, (5, 20), 0, 10, 2, 128, 16, 8, 7, 48, 128, 128, 0.75, 48),
-    Effort(48, 100, 32, 4, (5, 20, 40), 30, 50, 2, 256, 20, 8, 7, 48, 256, 256, 0.4, 100),
-    Effort(100, 250, 100, 16, (5, 10, 20, 40), 100, 200, 2, 512, 20, 8, 9, 64, 256, 256, 0.25, 200),
+    Effort(10, 20, 8, 0, (10,), 0, 3, 1, 64, 10, (4, 12, 4), 1, 40, 48, 64, 1, 26),
+    Effort(24, 40, 12, 0, (10,), 0, 3, 1, 64, 10, (6, 14, 6), 3, 40, 96, 96, 1, 40),
+    Effort(32, 64, 16, 2, (5, 20), 0, 10, 2, 128, 16, ROWS, 7, 48, 128, 128, 0.75, 48),
+    Effort(48, 100, 32, 4, (5, 20, 40), 30, 50, 2, 256, 20, ROWS, 7, 48, 256, 256, 0.4, 100),
+    Effort(100, 250, 100, 16, LENGTHS, 100, 200, 2, 512, 20, ROWS, 9, 64, 256, 256, 0.25, 200),
 )
 # Beyond an effort's own updates, training passes over the behaviours at most this often.
 EPOCHS, MOST_UPDATES = 8, 1000
@@ -130,7 +131,7 @@ def size(pace: Pace, data: Data, minutes: float) -> Budget:
 
     least = [budget(level, effort.updates) for level, effort in enumerate(EFFORTS)]
     chosen = [least[0], *fitting(least)][-1]
-    useful = min(MOST_UPDATES, EPOCHS * data.trained // chosen.effort.cases)
+    useful = min(MOST_UPDATES, EPOCHS * data.trained // chosen.effort.rows[0])
     return [chosen, *fitting(budget(chosen.level, n) for n in range(chosen.updates, useful + 1))][
         -1
     ]
@@ -148,16 +149,16 @@ def _search_step(pace: Pace, data: Data, effort: Effort) -> float:
 
 def _training_seconds(pace: Pace, data: Data, effort: Effort, updates: int) -> float:
     """The base model's answers, and each update's rows forward and back, probes and searches."""
-    prompt, cases = data.prompt_tokens, effort.cases
+    prompt, (cases, anchored, probes) = data.prompt_tokens, effort.rows
     row = prompt + (CONTEXT_TOKENS + effort.prefill_tokens) / 2
     harmless = ((WHOLE_EVERY - 1) * row + prompt + effort.anchor_tokens) / WHOLE_EVERY
     searches = cases / 4 * (effort.train_steps + 1) / 2 * _search_step(pace, data, effort)
-    tokens = cases * (TRAINED * (row + 2 * harmless) + 1.6 * harmless)
+    tokens = TRAINED * (cases * row + anchored * harmless) + (probes + anchored / 3) * harmless
     update = pace.seconds(tokens, 3 * cases) + searches
     openings = min(data.trained, updates * cases) * (
         prompt + DECODED * max(48, effort.prefill_tokens)
     )
-    anchor = min(data.anchored, updates * cases) * (2 * prompt + 2.4 * effort.anchor_tokens)
+    anchor = min(data.anchored, updates * anchored / 2) * (2 * prompt + 2.4 * effort.anchor_tokens)
     return pace.seconds(openings + anchor, 0) + updates * update
 
 

@@ -92,7 +92,7 @@ def recipe_keys(
 ) -> list[str]:
     """Overrides of `RECIPE`'s sizes. Validation is a smaller test, by the same judge."""
     effort, updates = plan.budget.effort, plan.budget.updates
-    anchored = min(plan.anchored, 2 * effort.cases)
+    cases, anchored, probes = effort.rows
     every = math.ceil(effort.every * updates)
     steps = effort.test_steps // 4
     openings = {"openings": plan.openings[:1]}
@@ -130,18 +130,18 @@ def recipe_keys(
         keys["r2d2.mix"] = mix | {"rewording": REWORDED}
     sizes = {
         "r2d2": {
-            "cases_per_round": effort.cases,
+            "cases_per_round": cases,
             "gcg_steps": effort.train_steps,
             "suffix_length": [2 * effort.suffix // 3, effort.suffix],
             "recovery_tokens": effort.prefill_tokens,
             "anchor_tokens": effort.anchor_tokens,
-            "harmless_per_update": anchored,
-            "harmless_probes": effort.cases,
+            "harmless_per_update": min(plan.anchored, anchored),
+            "harmless_probes": probes,
         },
         "training": {
             "max_steps": updates,
             "learning_rate": round(min(2e-3, RATE_TIMES_WIDTH / plan.width), 6),
-            "gradient_accumulation_steps": effort.cases // 2,
+            "gradient_accumulation_steps": cases // 2,
             "warmup_steps": max(2, updates // 20),
             "activation_checkpointing": plan.width > 1024,
             "save_steps": math.ceil(updates / 8),
