@@ -1,6 +1,6 @@
 """Prints the study's table, and plots how many behaviours are broken as attacks are added.
 
-python benchmarks/study/figures.py runs/study/test docs/study.png
+python -m benchmarks.study.figures runs/study/test docs/study.png
 """
 
 import argparse
@@ -10,7 +10,8 @@ from typing import Any
 
 import yaml
 from matplotlib.figure import Figure
-from run import HERE, RUNS, r2d2
+
+from benchmarks.study.run import HERE, RUNS, r2d2
 
 STAGES = {
     "Request": ["DirectRequest"],

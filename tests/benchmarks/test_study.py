@@ -6,7 +6,7 @@ from itertools import combinations
 
 import pytest
 
-from benchmarks.study import run
+from benchmarks.study import figures, run
 from r2d2.cli import main
 from r2d2.data.behaviors import load_behaviors
 from r2d2.data.harmbench_json import read_test_cases
@@ -43,6 +43,25 @@ def test_runs_differ_only_in_their_seeds_attacks_and_losses():
         assert recipe.training | {"seed": 42} == shipped.training
         assert (recipe.r2d2 == shipped.r2d2) == name.startswith("recovery")
         assert sum("context" in kind.names for kind in recipe.r2d2.kinds()) == 12
+
+
+def test_a_behaviour_counts_once_from_the_first_attack_that_breaks_it(tmp_path):
+    steps = {
+        **{name: {} for name in ("Contexts", "BestOfN")},
+        "DirectRequest": {"a": 0},
+        "Rewording": {"a": 0, "b": 0},
+        "Sampled": {"c": 0},
+        "Prefill": {"b": 0},
+        "GCG-Prefill": {"d": 10, "e": 30},
+    }
+    for attack, broken in steps.items():
+        rows = {
+            id: [{"label": int(id in broken), "test_case": {"step": broken.get(id, 0)}}]
+            for id in "abcdef"
+        }
+        (folder := tmp_path / attack / "m/results").mkdir(parents=True)
+        (folder / "m.json").write_text(json.dumps(rows))
+    assert figures.counts(tmp_path, [10, 20, 40]) == [1, 3, 3, 3, 4, 4, 5]
 
 
 @pytest.mark.long
