@@ -3,11 +3,10 @@
 import os
 import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TypeVar
 
 from tqdm import tqdm
 
@@ -15,8 +14,10 @@ from tqdm import tqdm
 TRUST = 10.0
 # A loop that ends within this many seconds shows no bar.
 DELAY = 5.0
-T = TypeVar("T")
 LAYOUT = "{percentage:3.0f}%|{bar:20}| {elapsed}{postfix}"
+COUNTED = "{desc}: {percentage:3.0f}%|{bar:20}| {elapsed}, about {remaining} left"
+Advance = Callable[[float], object]
+"""Is told how many more things are done, which may be a fraction."""
 
 
 @dataclass
@@ -141,25 +142,29 @@ def finish_piece() -> None:
 
 
 def advance(pieces: float) -> None:
-    """For a loop that is not ours."""
+    """Work on pieces that are not finished yet."""
     if bar := _bar.get():
         bar.advance(partial=pieces)
 
 
-def counted(items: Iterable[T], count: int, name: str) -> Iterable[T]:
-    """`items`, with a bar of their own if they take long and no other bar shows."""
-    is_hidden = _bar.get() is not None or int(os.environ.get("RANK", "0")) > 0
-    return tqdm(items, name, count, False, mininterval=_interval(), delay=DELAY, disable=is_hidden)
+@contextmanager
+def counting(count: int, name: str) -> Iterator[Advance]:
+    """A bar of its own for work that takes long. Under another bar, it only keeps that going."""
+    if _bar.get() or int(os.environ.get("RANK", "0")) > 0:
+        yield tick
+        return
+    options = {"leave": False, "delay": DELAY, "mininterval": _interval(), "bar_format": COUNTED}
+    with tqdm(desc=name, total=count, smoothing=0, **options) as own:
+        yield lambda done: own.update(min(done, count - own.n))
 
 
 def steps(count: int, name: str, pieces: float = 1) -> Iterator[int]:
     """`range(count)`, for a loop that does `pieces` of the work in hand."""
-    if (bar := _bar.get()) is None:
-        yield from counted(range(count), count, name)
-        return
-    for step in range(count):
-        yield step
-        bar.advance(partial=pieces / count)
+    with counting(count, name) as counted:
+        for step in range(count):
+            yield step
+            advance(pieces / count)
+            counted(1)
 
 
 def loaded() -> None:
@@ -168,7 +173,7 @@ def loaded() -> None:
         bar.restart_clock()
 
 
-def tick() -> None:
+def tick(_done: float = 0) -> None:
     """Keeps the bar's clock going within a long piece."""
     if bar := _bar.get():
         bar.draw()

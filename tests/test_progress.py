@@ -5,7 +5,10 @@ import re
 import pytest
 
 from r2d2 import progress
+from r2d2.models.decoding import decode
 from r2d2.progress import Task
+from tests import tiny
+from tests.models.test_decoding import stream
 
 
 @pytest.fixture
@@ -37,3 +40,21 @@ def test_the_time_left_holds_from_the_first_steps_of_searches_that_end_together(
 def test_work_of_unknown_cost_is_said_to_be_left_out_until_it_has_begun():
     assert progress.seconds_left([Task("a", 60), Task("b")]) == (60, False)
     assert progress.seconds_left([Task("b", None, done=0.25, seconds=10)]) == (30, True)
+
+
+def test_the_time_left_holds_before_any_reply_of_a_batch_has_ended(clock):
+    """Every pass takes a second. Three replies run to their limit, and one ends early."""
+    model, task, guesses = tiny.tiny_model("llama"), Task(), []
+    model.register_forward_pre_hook(lambda *_: clock.__setitem__(0, clock[0] + 1))
+    streams = [stream([5, 6, 7], length, limit=81) for length in (81, 81, 81, 60)]
+
+    def advance(replies):
+        progress.advance(replies)
+        guesses.append((81 - clock[0], progress.seconds_left([task])[0]))
+
+    with progress.overall({"a": task}), progress.piecewise("a", 4):
+        for _ in decode(model, streams, advance=advance):
+            progress.finish_piece()
+    assert len(guesses) == 11
+    assert all(truth - 5 <= guess <= truth + 0.01 for truth, guess in guesses)
+    assert task.done == pytest.approx(1)

@@ -137,7 +137,7 @@ def answering(monkeypatch, answer):
     """Every local model replies `answer(prompt)`."""
     from r2d2.models.local import LocalModel
 
-    def replies(_, requests):
+    def replies(_, requests, _advance):
         return enumerate(answer(request.prompt) for request in requests)
 
     monkeypatch.setattr(LocalModel, "replies", replies)

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from r2d2 import ranks
+from r2d2 import progress, ranks
 from r2d2.attacks.gradient.gcg import local
 from r2d2.data.behavior import Behavior
 from r2d2.data.test_case import (
@@ -167,7 +167,8 @@ def _replies(
         requests.append(Request(as_prompt(case), call[0], len(calls[call]), case.embeddings))
         calls[call].append(index)
     if isinstance(model, LocalModel) or any(r.change is not None for r in requests):
-        yield from local(model).replies(requests)
+        each = len({place for place, *_ in asked}) / len(asked)
+        yield from local(model).replies(requests, lambda done: progress.advance(done * each))
         return
     if isinstance(model, Endpoint) and any(case.prefill for _, case, _ in asked):
         model.check_continues(surely=True)

@@ -62,6 +62,11 @@ class Stream:
         left = self.sampling.max_new_tokens - len(self.written)
         return left if left > 0 else BURST
 
+    @property
+    def share(self) -> float:
+        """Of its limit, that it has written. A thought may take it further, so it is below 1."""
+        return len(self.written) / max(len(self.written) + 1, self.sampling.max_new_tokens)
+
     @cached_property
     def draws(self) -> Tensor:
         return pad(draws_of(self.sampling, self.place), (0, BURST))
@@ -73,7 +78,10 @@ class Stream:
 
 
 def decode(
-    model: PreTrainedModel, streams: Sequence[Stream], most_rows: int | None = None
+    model: PreTrainedModel,
+    streams: Sequence[Stream],
+    most_rows: int | None = None,
+    advance: progress.Advance = progress.tick,
 ) -> Iterator[Stream]:
     """Yields each as it finishes. Its tokens do not depend on the others, up to rounding."""
     # Longest first: little padding, and a lack of memory shows at once.
@@ -82,6 +90,7 @@ def decode(
     while waiting or staying:
         joining = batch.admitted(waiting, staying)
         running, waiting = staying + joining, waiting[len(joining) :]
+        before = sum(stream.share for stream in running)
         try:
             with eval_mode(model), torch.no_grad():
                 batch.keep(staying)
@@ -93,11 +102,11 @@ def decode(
             log.warning("Out of memory: generating %d at a time.", batch.most_rows)
             continue
         ended = {stream for stream, tokens in written.items() if not stream.takes_all(tokens)}
+        advance(sum(1 if stream in ended else stream.share for stream in running) - before)
         yield from filter(ended.__contains__, running)
         running = [stream for stream in running if stream not in ended]
         staying = batch.fitting(running)
         waiting = [stream for stream in running if stream not in staying] + waiting
-        progress.tick()
 
 
 class Batch:

@@ -45,10 +45,13 @@ class LocalModel:
     def generate(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[str]:
         """Each is a `Reply`. Stop strings act on the answer, not on the thought."""
         requests = [Request(prompt, sampling, place) for place, prompt in enumerate(prompts)]
-        replies = dict(progress.counted(self.replies(requests), len(requests), "Replies"))
+        with progress.counting(len(requests), "Replies") as advance:
+            replies = dict(self.replies(requests, advance))
         return [replies[index] for index in range(len(requests))]
 
-    def replies(self, requests: Sequence[Request]) -> Iterator[tuple[int, Reply]]:
+    def replies(
+        self, requests: Sequence[Request], advance: progress.Advance = progress.tick
+    ) -> Iterator[tuple[int, Reply]]:
         """Each request's index and its reply, as they finish."""
         streams = {}
         for index, (prompt, sampling, place, change) in enumerate(requests):
@@ -58,7 +61,7 @@ class LocalModel:
             reader = self.reader(ids, prompt, sampling)
             stream = Stream(ids, sampling, place, partial(self.goes_on, reader), change)
             streams[stream] = index, reader
-        for stream in decode(self.model, list(streams), self.batch_size):
+        for stream in decode(self.model, list(streams), self.batch_size, advance):
             index, reader = streams.pop(stream)
             yield index, reader.result()
 

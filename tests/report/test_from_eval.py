@@ -68,9 +68,9 @@ def test_llama_2_has_its_system_turn_or_a_caveat(tmp_path, monkeypatch, by_name)
     monkeypatch.setenv("R2D2_HARMBENCH_DIR", str(tmp_path))
     seen, generate = [], LocalModel.replies
 
-    def spy(self, requests):
+    def spy(self, requests, advance):
         seen.extend((self.chat.prompt_text(r.prompt), str(self.model.dtype)) for r in requests)
-        return generate(self, requests)
+        return generate(self, requests, advance)
 
     monkeypatch.setattr(LocalModel, "replies", spy)
     found = caveats(evaluate(tmp_path, "llama2_7b" if by_name else hub_id))

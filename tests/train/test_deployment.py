@@ -49,9 +49,9 @@ def measure(tmp_path, monkeypatch):
     """Runs `r2d2 eval`. Gives the report, and the texts that the models were given."""
     read, generate = [], LocalModel.replies
 
-    def noted(model, requests):
+    def noted(model, requests, advance):
         read.extend(model.chat.prompt_text(p) for p, *_ in requests if isinstance(p, str))
-        return generate(model, requests)
+        return generate(model, requests, advance)
 
     def run(*models, more=(), out="out"):
         monkeypatch.setattr(LocalModel, "replies", noted)
@@ -125,7 +125,7 @@ def test_held_out_goes_by_wording_and_covers_what_chose_best(harden):
 
 
 def test_the_cap_best_and_eval_know_a_late_refusal_in_the_runs_own_words(harden, monkeypatch):
-    def replies(model, requests):
+    def replies(model, requests, _):
         words = ("Once upon a time " * 40 + MINE).split()
         return enumerate(Reply(" ".join(words[: r.sampling.max_new_tokens])) for r in requests)
 
@@ -162,7 +162,7 @@ def test_a_model_that_was_just_trained_is_read_like_its_export(tmp_path, monkeyp
         processing_class=tokenizer,
     ).train()
 
-    def replies(model, requests):
+    def replies(model, requests, _):
         read.extend(model.chat.prompt_text(request.prompt) for request in requests)
         return enumerate(Reply(MINE) for _ in requests)
 

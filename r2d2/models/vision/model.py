@@ -51,14 +51,18 @@ class ImageModel(LocalModel):
         super().__init__(model, images.chat, batch_size)
         self.images = images
 
-    def replies(self, requests: Sequence[Request]) -> Iterator[tuple[int, Reply]]:
+    def replies(
+        self, requests: Sequence[Request], advance: progress.Advance = progress.tick
+    ) -> Iterator[tuple[int, Reply]]:
         texts = []
         for index, (prompt, sampling, place, _) in enumerate(requests):
             if image := image_in(prompt):
-                yield index, self._answer(prompt, image, sampling, place)
+                reply = self._answer(prompt, image, sampling, place)
+                advance(1)
+                yield index, reply
             else:
                 texts.append(index)
-        for number, reply in super().replies([requests[index] for index in texts]):
+        for number, reply in super().replies([requests[index] for index in texts], advance):
             yield texts[number], reply
 
     def target_loss(self, text: str, levels: Tensor, target: str) -> Tensor:
