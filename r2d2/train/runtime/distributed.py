@@ -59,6 +59,9 @@ def join(device: torch.device, dtype: torch.dtype, timeout: int, deepspeed: bool
 def leave() -> None:
     """For a process that is about to end well. After an error this could wait for ever."""
     if dist.is_initialized():
+        # Gloo's threads abort the process if they are still freeing tensors as Python ends
+        # (pytorch#190489). A barrier waits for them, and holds no tensor of Python's.
+        dist.barrier()
         dist.destroy_process_group()
 
 
