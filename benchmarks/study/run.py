@@ -101,10 +101,14 @@ if __name__ == "__main__":
     if others := [key for key in args.keys if not key.startswith(("train.", "eval."))]:
         parser.error(f"{others[0]}: begin it with train. or eval.")
     out, chosen = args.out.resolve(), args.run or names
+    ours = [name for name in chosen if name.startswith("recovery")]
+    if args.tropt and not ours:
+        parser.error("--tropt attacks a run of our recipe: add --run recovery-1.")
     if cooking := [name for name in chosen if name != BOOKSHOP]:
         print(study(args.model, out, cooking, args.split, args.keys))
     if BOOKSHOP in chosen:
         print(second_policy(args.model, out))
     if args.tropt:
         file = HERE / "data/test.csv" if args.split == "test" else ROOT / "r2d2/data/demo/val.csv"
-        print(replay_tropt(args.tropt, out / "recovery-1/final", file, out / args.split / "tropt"))
+        where = out / args.split / f"tropt-{ours[0]}"
+        print(replay_tropt(args.tropt, out / ours[0] / "final", file, where))
