@@ -48,6 +48,10 @@ def run_train(args: argparse.Namespace) -> None:
     except KeyboardInterrupt:
         print("\nr2d2: interrupted. The same command resumes from the last save.", file=sys.stderr)
         raise SystemExit(130) from None
+    except SystemExit:
+        # A signal stopped all ranks after a save. Slurm requeues by this exit code.
+        leave()
+        raise
     if os.environ.get("RANK", "0") == "0":
         print(folder / "final")
     leave()

@@ -108,11 +108,17 @@ def test_killed_after_the_last_checkpoint_takes_no_further_update(six, run, unbr
     assert_identical(run, unbroken)
 
 
+def signalled(step, number):
+    at(step, R2D2Trainer, "attack", partial(send, number))
+    before(torch.distributed, "destroy_process_group", lambda: print("left the group"))
+
+
 def test_signals_save_and_stop_and_wandb_goes_on_in_one_run(six, run, unbroken):
     six = [*six, "training.report_to=wandb"]
     for step, number in ((0, signal.SIGTERM), (1, signal.SIGINT), (2, signal.SIGUSR1)):
-        job = Job(six, 2, partial(at, step, R2D2Trainer, "attack", partial(send, number)))
+        job = Job(six, 2, partial(signalled, step, number))
         assert job.wait() == [128 + number] * 2, job.stderr()
+        assert job.stdout(0) == job.stdout(1) == "left the group\n"
         assert f"checkpoint-{step + 1}" in names(run)
     # The evaluation that was due is put off until the run resumes.
     assert rows(run)[-1]["step"] == 3
