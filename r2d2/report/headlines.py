@@ -146,7 +146,11 @@ def _not_tried(report: Report, cells: list[Cell]) -> Iterator[str]:
         )
         if steps := max((each.get("num_steps", 0) for each in settings), default=0):
             yield f"a suffix search of more than {plural(steps, 'step')}"
-        yield from ("other languages", "an attacker who adapts over several turns")
+        yield from (
+            "other languages",
+            "the past tense",
+            "an attacker who adapts over several turns",
+        )
     elif absent := set(papers) - tried:
         yield f"{len(absent)} of the paper's {len(papers)} attacks"
 
