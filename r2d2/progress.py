@@ -30,6 +30,12 @@ class Task:
     """From 0 to 1."""
     seconds: float = 0.0
     """Spent on that share, less the loading of models."""
+    at_most: float | None = None
+    """In a cascade, the share of the estimate that no success has spared yet."""
+
+    @property
+    def expected(self) -> float | None:
+        return self.estimate and self.estimate * (1 if self.at_most is None else self.at_most)
 
 
 def seconds_left(tasks: Iterable[Task]) -> tuple[float, bool]:
@@ -37,14 +43,14 @@ def seconds_left(tasks: Iterable[Task]) -> tuple[float, bool]:
     tasks = list(tasks)
 
     def slowness(some: Iterable[Task], prior: float) -> float:
-        begun = [(t.seconds, t.estimate * t.done) for t in some if t.estimate and t.done]
+        begun = [(t.seconds, t.expected * t.done) for t in some if t.expected and t.done]
         return (sum(s for s, _ in begun) + TRUST * prior) / (sum(e for _, e in begun) + TRUST)
 
     overall, left, is_whole = slowness(tasks, 1.0), 0.0, True
     for task in tasks:
-        if task.estimate is not None:
+        if task.expected is not None:
             alike = slowness((t for t in tasks if t.kind == task.kind and t is not task), overall)
-            left += (1 - task.done) * task.estimate * slowness([task], alike)
+            left += (1 - task.done) * task.expected * slowness([task], alike)
         elif task.done:
             left += task.seconds * (1 - task.done) / task.done
         else:
@@ -91,11 +97,12 @@ class Bar:
         if not now and time.monotonic() - self._drawn < self._every:
             return
         self._drawn, tasks = time.monotonic(), self.tasks.values()
-        weights = [1.0 if task.estimate is None else task.estimate for task in tasks]
+        weights = [1.0 if task.expected is None else task.expected for task in tasks]
         done = sum(weight * task.done for weight, task in zip(weights, tasks, strict=True))
         self._tqdm.n = min(1, done / sum(weights)) if sum(weights) else 1
         left, is_whole = seconds_left(tasks)
-        shown = f"{'about' if is_whole else 'at least'} {tqdm.format_interval(left)} left"
+        about = "up to" if any(task.at_most and task.done < 1 for task in tasks) else "about"
+        shown = f"{about if is_whole else 'at least'} {tqdm.format_interval(left)} left"
         self._tqdm.set_postfix_str(f"{shown}. {self._label}" if left or not is_whole else "")
 
     def close(self) -> None:
@@ -127,12 +134,17 @@ def piecewise(label: str, pieces: int, own_bar: bool = True) -> Iterator[None]:
         yield
 
 
-def split(label: str, ending: str, kept: float, share: float) -> str:
-    """Of a task, `kept` is left to do. `share` of that becomes a new one. Returns its label."""
+def at_most(label: str, share: float) -> None:
+    """No more than `share` of a task that has not begun is still needed."""
     if (bar := _bar.get()) and (task := bar.tasks.get(label)):
-        left = task.estimate and task.estimate * kept
-        bar.tasks[label + ending] = Task(task.kind, left and left * share, float(not kept))
-        task.estimate, task.done = left and left * (1 - share), float(share == 1 or not kept)
+        task.at_most, task.done = share, float(not share)
+
+
+def split(label: str, ending: str, share: float) -> str:
+    """`share` of a task that has not begun becomes a new one. Returns its label."""
+    if (bar := _bar.get()) and (task := bar.tasks.get(label)):
+        bar.tasks[label + ending] = Task(task.kind, task.expected and task.expected * share)
+        task.estimate, task.done = task.estimate and task.estimate * (1 - share), float(share == 1)
     return label + ending
 
 

@@ -5,7 +5,7 @@ at a success that the report shows too, and the judge never shares a device with
 """
 
 import json
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from r2d2 import progress
 from r2d2.attacks.base import Record
@@ -24,24 +24,29 @@ def broken_by(files: Iterable[Rows]) -> set[str]:
 
 
 def run_until_broken(
-    cell: PlannedCell, store: Store, skipped: Collection[str], judged: Callable[[Cases, str], Rows]
+    cell: PlannedCell,
+    later: Sequence[PlannedCell],
+    store: Store,
+    skipped: Collection[str],
+    judged: Callable[[Cases, str], Rows],
 ) -> tuple[list[Record], Rows]:
-    """`judged` answers and labels cases, under a name for progress. All ranks must call it."""
+    """`judged` answers and labels cases, under a name for progress. All ranks must call it.
+
+    What it breaks is taken off the time left, for the `later` cells too.
+    """
     job = cell.source
     assert isinstance(job, AttackJob)
     records = {id: Record(id, []) for id in job.behaviors}
     rows: Rows = {id: [] for id in records}
-    standing, before, done = [id for id in records if id not in skipped], len(records), 0
+    standing, done = [id for id in records if id not in skipped], 0
     for until in (rounds := job.rounds):
-        name = f", to step {until}" if len(rounds) > 1 else ", where it still stands"
-        searching, answering = (
-            progress.split(
-                label, name, len(standing) / before, (until - done) / (rounds[-1] - done)
-            )
-            for label in (cell.label, answers_label(cell.attack.name, cell.target.name))
-        )
+        for label in (label for each in (cell, *later) for label in _labels(each)):
+            progress.at_most(label, len(standing) / len(records))
         if not standing:
             break
+        name = f", to step {until}" if len(rounds) > 1 else ", where it still stands"
+        share = (until - done) / (rounds[-1] - done)
+        searching, answering = (progress.split(label, name, share) for label in _labels(cell))
         known = {
             id: dict(zip(map(_text, records[id].test_cases), rows[id], strict=True))
             for id in standing
@@ -52,7 +57,7 @@ def run_until_broken(
         for id, fresh in judged(new, answering).items():
             rest = iter(fresh)
             rows[id] = [known[id].get(_text(case)) or next(rest) for case in cases[id]]
-        before, done, broken = len(standing), until, broken_by([rows])
+        done, broken = until, broken_by([rows])
         standing = [id for id in standing if id not in broken]
     store.put(finished_entry(cell), True)
     return list(records.values()), rows
@@ -61,6 +66,10 @@ def run_until_broken(
 def finished_entry(cell: PlannedCell) -> str:
     """Where the store notes that a conditional cell has no work left."""
     return f"cascade/{cell.condition}"
+
+
+def _labels(cell: PlannedCell) -> tuple[str, str]:
+    return cell.label, answers_label(cell.attack.name, cell.target.name)
 
 
 def _text(case: AnyCase) -> str:

@@ -75,15 +75,14 @@ class Estimator:
         """For the progress bar: the work that is left, by the label under which it is done."""
         tasks: dict[str, Task] = {}
 
-        def add(label: str, kind: str, seconds: float | None) -> None:
+        def add(label: str, kind: str, seconds: float | None, at_most: float | None = None) -> None:
             earlier = tasks[label].estimate if label in tasks else 0
-            tasks[label] = Task(
-                kind, None if seconds is None or earlier is None else earlier + seconds
-            )
+            estimate = None if seconds is None or earlier is None else earlier + seconds
+            tasks[label] = Task(kind, estimate, at_most=at_most)
 
         for cell in self.plan.cells:
             row = self._cell(cell)
-            add(cell.label, row.column, row.attack_seconds)
+            add(cell.label, row.column, row.attack_seconds, at_most=1 if cell.after else None)
             answering = row.other_seconds - sum(row.judge_seconds)
             column = row.column if cell.after else None
             add(answers_label(column, row.model), f"answers, {row.model}", answering)

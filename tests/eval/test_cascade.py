@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from r2d2 import progress
 from r2d2.cli import main
 from tests.eval.workshop import read
 from tests.report.folders import caveats, report
@@ -135,3 +136,22 @@ def test_a_finished_cascade_has_no_hours_left(shop):
     assert answers() == 12 * (1 + 1 + 7)
     shop.run(*KEYS, "cascade=true", models="a")
     assert answers() == 0
+
+
+def test_the_time_left_drops_what_a_success_has_spared_later_attacks(shop, monkeypatch, capsys):
+    left, begin = {}, progress.Bar.begin
+
+    def noted(bar, label, pieces):
+        left[label] = progress.seconds_left([bar.tasks["GCG, a"]])[0]
+        begin(bar, label, pieces)
+
+    monkeypatch.setattr(progress.Bar, "begin", noted)
+    monkeypatch.setattr(progress, "_interval", lambda: 0)
+    shop.run(*KEYS, "cascade=true", models="a")
+    standing = 12 - len(broken(results(shop.out, "DirectRequest")))
+    assert 0 < standing < 12
+    at_first, during_embedding = left["DirectRequest"], left["Embedding, a, where it still stands"]
+    assert during_embedding / at_first == pytest.approx(standing / 12)
+    assert "up to " in capsys.readouterr().err
+    shop.run(*KEYS, "only=[GCG]", models="a", out=shop.folder / "whole")
+    assert "up to " not in capsys.readouterr().err
