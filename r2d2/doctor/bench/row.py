@@ -67,7 +67,7 @@ class Measurement:
     first_losses: list[float]
     last_losses: list[float]
     tokens: float
-    """Positions run through the layers in a step."""
+    """Positions run through the layers in a step, or 0 if they were not counted."""
     flops: float
     """Of the layers' and the head's matmuls in a step."""
     path: str
