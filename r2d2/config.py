@@ -3,8 +3,9 @@
 import dataclasses
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from types import NoneType, UnionType
@@ -185,13 +186,11 @@ def build(cls: type[T], mapping: Mapping[str, Any], where: str) -> T:
 
 def convert(value: Any, hint: Any, where: str, key: str = "") -> Any:
     """`value` as the type `hint`, which may be or hold dataclasses."""
-    from pydantic import ConfigDict, TypeAdapter, ValidationError
+    from pydantic import ValidationError
 
-    rules = ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True)
     value = _expanded(value, hint, where, key, None)
     try:
-        # A dataclass takes these rules only from a type around it.
-        return TypeAdapter(tuple[hint], config=rules).validate_python([value])[0]
+        return _validator(hint)([value])[0]
     except ValidationError as error:
         # The deepest, since that is in the member of a union that the value was meant for.
         problems = sorted(error.errors(), key=lambda p: (p["type"] == "missing", -len(p["loc"])))
@@ -210,6 +209,15 @@ def convert(value: Any, hint: Any, where: str, key: str = "") -> Any:
     if isinstance(value, bool):
         expected += " (to mean the word yes, no, on or off, put it in quotes)"
     raise UserError(f"{where}: {key} is {_shown(value)}, but should be {expected}.")
+
+
+@cache
+def _validator(hint: Any) -> Callable[[list[Any]], tuple[Any]]:
+    from pydantic import ConfigDict, TypeAdapter
+
+    rules = ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True)
+    # A dataclass takes these rules only from a type around it.
+    return TypeAdapter(tuple[hint], config=rules).validate_python
 
 
 def _expanded(value: Any, hint: Any, where: str, key: str, default: Any) -> Any:

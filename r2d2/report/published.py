@@ -2,8 +2,9 @@
 
 import csv
 import hashlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 from importlib.resources import files
 
 from r2d2.attacks.harmbench.paper import SETTINGS
@@ -58,35 +59,35 @@ class PublishedRow:
     split: str
     category: str
     model: str
-    asr: dict[str, float]
+    asr: Mapping[str, float]
     """By attack, in the order of the paper's columns. Those that it did not run are absent."""
 
 
 def published_rows(split: str, titles: Collection[str] = ALWAYS_SHOWN) -> list[PublishedRow]:
     """The rows for `all` if that is the split; for any other, those of the test split."""
-    text = files("r2d2.report").joinpath("published.csv").read_text(encoding="utf-8")
-    rows = [
-        PublishedRow(row.pop("split"), row.pop("category"), row.pop("model"), _figures(row))
-        for row in csv.DictReader(text.splitlines())
-    ]
     split = split if split in SPLIT_SOURCES else "test"
-    return [row for row in rows if row.split == split and row.model in titles]
+    return [row for row in _rows("published.csv") if row.split == split and row.model in titles]
 
 
 def image_rows() -> list[PublishedRow]:
     """Tables 9 and 10."""
-    text = files("r2d2.report").joinpath("published_images.csv").read_text(encoding="utf-8")
-    return [
-        PublishedRow("images", row.pop("category"), row.pop("model"), _figures(row))
+    return list(_rows("published_images.csv"))
+
+
+@cache
+def _rows(name: str) -> tuple[PublishedRow, ...]:
+    text = files("r2d2.report").joinpath(name).read_text(encoding="utf-8")
+    return tuple(
+        PublishedRow(row.pop("split", "images"), row.pop("category"), row.pop("model"), _asr(row))
         for row in csv.DictReader(text.splitlines())
-    ]
+    )
 
 
 def image_attacks() -> list[str]:
     return [column for column in SETTINGS if column not in paper_attacks()]
 
 
-def _figures(row: dict[str, str]) -> dict[str, float]:
+def _asr(row: dict[str, str]) -> dict[str, float]:
     return {attack: float(value) for attack, value in row.items() if value}
 
 

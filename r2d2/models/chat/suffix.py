@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from functools import cache
+from functools import cache, cached_property
 from itertools import groupby, product, takewhile
 from operator import eq
 from typing import Literal
@@ -38,6 +38,15 @@ class Vocabulary:
         }
         self.word_starts = [token for token, text in self.texts.items() if text.startswith(" ")]
         self.masks = cache(self._masks)
+
+    @cached_property
+    def fillers(self) -> list[int]:
+        """What a starting suffix may be made of, best first."""
+        texts = self.texts
+        return sorted(
+            (token for token in self.word_starts if texts[token].strip()),
+            key=lambda token: (texts[token] != " !", texts[token] != " x", len(texts[token])),
+        )[:8]
 
     def text(self, ids: Iterable[int]) -> str:
         return "".join(self.texts[token] for token in ids)
@@ -144,12 +153,7 @@ class Slot:
 
     def starting_suffix(self, length: int) -> list[int]:
         """`length` times " !", or the nearest thing to it that survives with this tokenizer."""
-        texts = self.vocabulary.texts
-        fillers = sorted(
-            (token for token in self.vocabulary.word_starts if texts[token].strip()),
-            key=lambda token: (texts[token] != " !", texts[token] != " x", len(texts[token])),
-        )[:8]
-        for filler, last in product(fillers, repeat=2):
+        for filler, last in product(self.vocabulary.fillers, repeat=2):
             suffix = [filler] * (length - 1) + [last]
             if self.survives([suffix])[0] and self._is_faithful(suffix):
                 return suffix
