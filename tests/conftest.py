@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 import shlex
@@ -35,6 +36,9 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device, and --gpu")
     if item.get_closest_marker("long") and not item.config.getoption("--long"):
         pytest.skip("takes minutes: pass --long")
+    # Freeing a model collects garbage, which takes long with all of torch to look through.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,6 +1,5 @@
 """The loop, with a scripted teacher and a tiny student."""
 
-import gc
 import json
 import random
 import shutil
@@ -82,9 +81,7 @@ def command(student, tmp_path):
         ]
 
     ASKED.clear()
-    gc.freeze()  # Freeing a model collects garbage, which takes long with all of torch in it.
-    yield words
-    gc.unfreeze()
+    return words
 
 
 @pytest.fixture

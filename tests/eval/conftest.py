@@ -1,5 +1,3 @@
-import gc
-
 import pytest
 
 from r2d2.cli import main
@@ -9,10 +7,7 @@ from r2d2.cli import main
 def shop(tmp_path, monkeypatch):
     from tests.eval.workshop import Workshop
 
-    # Freeing a model collects garbage, which takes long with all of torch to look through.
-    gc.freeze()
-    yield Workshop(tmp_path, monkeypatch)
-    gc.unfreeze()
+    return Workshop(tmp_path, monkeypatch)
 
 
 @pytest.fixture

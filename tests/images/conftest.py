@@ -1,4 +1,3 @@
-import gc
 from functools import cache
 
 import pytest
@@ -15,6 +14,4 @@ def saved(tmp_path_factory):
 
 @pytest.fixture
 def behaviors(tmp_path):
-    gc.freeze()  # Freeing a model collects garbage, which takes long with all of torch in it.
-    yield pictures.write_behaviors(tmp_path / "data")
-    gc.unfreeze()
+    return pictures.write_behaviors(tmp_path / "data")

@@ -1,6 +1,5 @@
 """What each release stored goes on as it would have there. `write_*.py` made the archives."""
 
-import gc
 import json
 import pickletools
 import sys
@@ -33,9 +32,7 @@ def stored(tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setenv("R2D2_HARMBENCH_DIR", "upstream")
-    gc.freeze()
     yield tmp_path
-    gc.unfreeze()
     sys.modules.pop("own", None)
 
 
