@@ -25,14 +25,14 @@ def broken_by(files: Iterable[Rows]) -> set[str]:
 
 def run_until_broken(
     cell: PlannedCell,
-    later: Sequence[PlannedCell],
+    unfinished: Sequence[PlannedCell],
     store: Store,
     skipped: Collection[str],
     judged: Callable[[Cases, str], Rows],
 ) -> tuple[list[Record], Rows]:
     """`judged` answers and labels cases, under a name for progress. All ranks must call it.
 
-    What it breaks is taken off the time left, for the `later` cells too.
+    What it breaks is taken off the time left of the `unfinished` cells, of which it is one.
     """
     job = cell.source
     assert isinstance(job, AttackJob)
@@ -40,7 +40,7 @@ def run_until_broken(
     rows: Rows = {id: [] for id in records}
     standing, done = [id for id in records if id not in skipped], 0
     for until in (rounds := job.rounds):
-        for label in (label for each in (cell, *later) for label in _labels(each)):
+        for label in (label for each in unfinished for label in _labels(each)):
             progress.at_most(label, len(standing) / len(records))
         if not standing:
             break

@@ -101,8 +101,8 @@ def _evaluate(plan: SuitePlan, store: Store, writer: Writer, target: ModelUnderT
     for name, cell in (first | cells).items():
         skipped = broken_by(rows[earlier] for earlier in cell.after)
         if cell.after:
-            later = [each for other, each in cells.items() if other not in rows.keys() | {name}]
-            records[name], rows[name] = run_until_broken(cell, later, store, skipped, tried)
+            unfinished = [each for other, each in cells.items() if other not in rows]
+            records[name], rows[name] = run_until_broken(cell, unfinished, store, skipped, tried)
             writer.cases(cell, records[name])
             writer.completions(cell, unlabelled(rows[name]))
         writer.results(cell, meta := plan.meta(cell, records[name], skipped), rows[name])
