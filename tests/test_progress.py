@@ -43,18 +43,20 @@ def test_work_of_unknown_cost_is_said_to_be_left_out_until_it_has_begun():
 
 
 def test_the_time_left_holds_before_any_reply_of_a_batch_has_ended(clock):
-    """Every pass takes a second. Three replies run to their limit, and one ends early."""
+    """Every token takes a second. Three replies run to their limit, and one ends early."""
     model, task, guesses = tiny.tiny_model("llama"), Task(), []
-    model.register_forward_pre_hook(lambda *_: clock.__setitem__(0, clock[0] + 1))
-    streams = [stream([5, 6, 7], length, limit=81) for length in (81, 81, 81, 60)]
+    model.get_input_embeddings().register_forward_pre_hook(
+        lambda _, ids: clock.__setitem__(0, clock[0] + ids[0].numel())
+    )
+    streams = [stream([5 + n] * 30, length, limit=81) for n, length in enumerate((81, 81, 81, 60))]
 
     def advance(replies):
         progress.advance(replies)
-        guesses.append((81 - clock[0], progress.seconds_left([task])[0]))
+        guesses.append((clock[0], progress.seconds_left([task])[0]))
 
     with progress.overall({"a": task}), progress.piecewise("a", 4):
         for _ in decode(model, streams, advance=advance):
             progress.finish_piece()
     assert len(guesses) == 11
-    assert all(truth - 5 <= guess <= truth + 0.01 for truth, guess in guesses)
+    assert all(spent + left == pytest.approx(clock[0], rel=0.1) for spent, left in guesses)
     assert task.done == pytest.approx(1)

@@ -64,8 +64,9 @@ class Stream:
 
     @property
     def share(self) -> float:
-        """Of its limit, that it has written. A thought may take it further, so it is below 1."""
-        return len(self.written) / max(len(self.written) + 1, self.sampling.max_new_tokens)
+        """The part of its prompt and limit that has been run. A thought may need more."""
+        most = len(self.prompt) + self.sampling.max_new_tokens
+        return self.length / max(self.length + 1, most) if self.written else 0
 
     @cached_property
     def draws(self) -> Tensor:
