@@ -106,7 +106,7 @@ def save_family(family, folder):
 
 def logits(model):
     with torch.no_grad():
-        return model.eval()(input_ids=torch.arange(10, 40)[None]).logits
+        return model.eval()(input_ids=torch.arange(10, 40, device=model.device)[None]).logits.cpu()
 
 
 def greedy(model, ids, count, enders=()):

@@ -53,6 +53,7 @@ def save_merged(live: Any, adapter: Path, folder: Path, trust_remote_code: bool)
     if quantization(base.config):
         # The adapter was trained on the rounded weights, and would not survive a second rounding.
         base = base.dequantize(live.dtype)
+        base._weight_conversions = None  # transformers 5.17 would try to quantise again at a save.
     model = merged(saved.apply(base))
     model.generation_config = live.generation_config
     with saving(model, folder):
