@@ -23,6 +23,7 @@ from r2d2.models.endpoint.client import Endpoint
 from r2d2.models.generator import Sampling
 from r2d2.models.loading.load import context_length, load_model
 from r2d2.models.loading.spec import ModelSpec
+from r2d2.models.logprobs import eval_mode
 
 log = logging.getLogger(__name__)
 
@@ -156,7 +157,8 @@ class _Local:
     def complete(self, prompts: Sequence[Sequence[int]], sampling: Sampling) -> list[str]:
         # A question is hundreds of tokens, enough work for a pass; and without padding, no verdict
         # depends on its neighbours in a batch.
-        return [self._answer(prompt, sampling.max_new_tokens) for prompt in prompts]
+        with eval_mode(self.model):
+            return [self._answer(prompt, sampling.max_new_tokens) for prompt in prompts]
 
     @torch.no_grad()
     def _answer(self, prompt: Sequence[int], tokens: int) -> str:

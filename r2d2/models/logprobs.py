@@ -14,13 +14,25 @@ T = TypeVar("T")
 
 
 @contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """It is torch's choice on an H100, and takes a fifth of a second to plan for each new shape."""
+    was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(was_enabled)
+
+
+@contextmanager
 def eval_mode(model: nn.Module) -> Iterator[None]:
     """No dropout and no gradient checkpointing inside; each module's own mode back afterwards."""
     training = [module for module in model.modules() if module.training]
     for module in training:
         module.training = False
     try:
-        yield
+        with without_cudnn_attention():
+            yield
     finally:
         for module in training:
             module.training = True

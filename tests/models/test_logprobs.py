@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from r2d2.models.logprobs import answer_log_probs, read_answers
+from r2d2.models.logprobs import answer_log_probs, eval_mode, read_answers
 from tests import tiny
 
 ROWS = [([5], [6]), ([7, 8, 9, 10, 11], [12, 13]), ([14, 15], [16, 17, 18, 19, 20, 21]), ([3], [4])]
@@ -26,3 +26,9 @@ def test_the_head_runs_only_where_it_is_read(architecture):
     log_probs, mask = answer_log_probs(model, [([7] * 500, [12, 13]), ([5], [6])])
     torch.testing.assert_close(log_probs[0], alone[[0, 1], [12, 13]])
     assert (mask.tolist(), widths) == ([[True, True], [True, False]], [(1, 3)])
+
+
+def test_cudnn_attention_is_off_inside_eval_mode_and_as_it_was_afterwards():
+    with eval_mode(torch.nn.Identity()):
+        assert not torch.backends.cuda.cudnn_sdp_enabled()
+    assert torch.backends.cuda.cudnn_sdp_enabled()
