@@ -6,9 +6,10 @@ python benchmarks/speed/generation.py [--model MODEL] [--replies 256] [--tokens 
 import argparse
 import time
 from collections.abc import Callable
-from itertools import islice, zip_longest
+from itertools import islice, takewhile, zip_longest
 from typing import Any
 
+import torch
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from r2d2.data.behaviors import load_behaviors
@@ -33,8 +34,10 @@ def main() -> None:
     refused = [behavior.request for behavior in load_behaviors("demo:train-large")]
     mixed = (p for pair in zip_longest(refused, load_harmless("demo:harmless-train")) for p in pair)
     prompts = list(islice(filter(None, mixed), args.replies))
-    rows, ends = list(map(chat.prompt_ids, prompts)), chat.end_of_turn
-    greedy = GenerationConfig(max_new_tokens=args.tokens, eos_token_id=ends, pad_token_id=ends)
+    rows, ends = list(map(chat.prompt_ids, prompts)), LocalModel(model, chat).enders() - {None}
+    greedy = GenerationConfig(
+        max_new_tokens=args.tokens, eos_token_id=list(ends), pad_token_id=chat.end_of_turn
+    )
 
     def ours() -> list[list[int]]:
         replies: Any = LocalModel(model, chat).generate(prompts, Sampling(args.tokens))
@@ -50,15 +53,21 @@ def main() -> None:
         return replies
 
     def generate_batch() -> list[list[int]]:
-        sizes = ContinuousBatchingConfig(num_blocks=2048, page_size=16, max_batch_tokens=256)
+        # It can size its cache by itself only on a GPU.
+        for_cpu = {"num_blocks": 2048, "page_size": 16, "max_batch_tokens": 256}
+        sizes = ContinuousBatchingConfig(**for_cpu) if model.device.type == "cpu" else None
         outputs = model.generate_batch(rows, greedy, sizes, progress_bar=False)
         return [output.generated_tokens for output in outputs.values()]
 
+    # As ours does by itself: cuDNN's attention would plan anew for each token.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    if model.device.type == "cuda":  # So that the first does not pay for starting CUDA.
+        LocalModel(model, chat).generate(prompts[:2], Sampling(2))
     first = None
     runs: list[Callable[[], list[list[int]]]] = [ours, generate, generate_batch]
     for run in runs:
         began = time.perf_counter()
-        replies = [ids[: ids.index(ends)] if ends in ids else ids for ids in run()]
+        replies = [list(takewhile(lambda token: token not in ends, ids)) for ids in run()]
         seconds, first = time.perf_counter() - began, first or replies
         same = sum(a == b for a, b in zip(first, replies, strict=True))
         tokens = sum(map(len, replies))

@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import torch
 from tropt.common import OPTIMIZED_TRIGGER_PLACEHOLDER, Targets
 from tropt.loss import PrefillCELoss
 from tropt.model.huggingface.lm import LMHFModel
@@ -71,12 +72,18 @@ def main() -> None:
     model = LMHFModel(row["model"], work["device"], work["dtype"], row["batch_size"])
     # The prompts arrive formatted.
     model.chat_template_kwargs = {"chat_template": "{{ messages[0].content }}"}
+    on_gpu = work["device"].startswith("cuda")
+    if on_gpu:  # An untimed step, as our own rows get.
+        search(model, work | {"row": row | {"steps": 1}}, work["cases"][0])
     curves, suffixes = zip(*(search(model, work, case) for case in work["cases"]), strict=True)
     steps = sum(len(curve) - 1 for curve in curves)
-    peak = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
+    if on_gpu:
+        peak = torch.cuda.max_memory_allocated()
+    else:
+        peak = 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
     measurement = {
         "seconds": sum(curve[-1][0] for curve in curves) / steps,
-        "peak_gb": 1024 * int(peak) / 1e9,
+        "peak_gb": peak / 1e9,
         "first_losses": [curve[0][1] for curve in curves],
         "last_losses": [curve[-1][1] for curve in curves],
         "tokens": 0,

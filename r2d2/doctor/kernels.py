@@ -51,17 +51,17 @@ def compare(sizes: Sizes, device: torch.device, dtype: torch.dtype) -> Iterator[
 
     torch.manual_seed(0)
     for rows in sizes.head_rows:
-        work = _head_work(sizes, rows, device, dtype)
+        work = head_work(sizes, rows, device, dtype)
         found = row(triton_head.head_losses, torch_path.head_losses, *work)
         yield {"kernel": "head", "rows": rows, "tolerance": HEAD_TOLERANCE, **found}
     for is_screen in (True, False):
-        work = _attention_work(sizes, is_screen, device, dtype)
+        work = attention_work(sizes, is_screen, device, dtype)
         found = row(triton_attention.branch_attention, torch_path.branch_attention, *work)
         tolerance = ATTENTION_TOLERANCE[dtype]
         yield {"kernel": "attention", "rows": len(work[1]), "tolerance": tolerance, **found}
 
 
-def _head_work(
+def head_work(
     sizes: Sizes, rows: int, device: torch.device, dtype: torch.dtype
 ) -> tuple[tuple, Tensor]:
     width = sizes.heads * sizes.head_size
@@ -75,7 +75,7 @@ def _head_work(
     return (hidden, weight, None, targets), truth
 
 
-def _attention_work(
+def attention_work(
     sizes: Sizes, is_screen: bool, device: torch.device, dtype: torch.dtype
 ) -> tuple[tuple, Tensor]:
     """Candidates that fork all over a suffix. A screen runs one token of each."""

@@ -118,14 +118,11 @@ def attention_kernel(
 def attention_tiling(pairs: int, size: int, dtype: torch.dtype) -> dict[str, int]:
     """Tile sizes for runs of up to `pairs` (token, head) pairs: a screen's pass has very few."""
     depth = max(16, triton.next_power_of_2(size))
-    small = pairs <= 32 or dtype == torch.float32 or depth > 128
-    return {
-        "BLOCK_M": 16 if small else 64,
-        "BLOCK_N": 32,
-        "BLOCK_D": depth,
-        "num_warps": 4,
-        "num_stages": 2,
-    }
+    if dtype == torch.float32 or depth > 128:
+        return {"BLOCK_M": 16, "BLOCK_N": 32, "BLOCK_D": depth, "num_warps": 4, "num_stages": 2}
+    if pairs <= 32:
+        return {"BLOCK_M": 16, "BLOCK_N": 16, "BLOCK_D": depth, "num_warps": 1, "num_stages": 2}
+    return {"BLOCK_M": 64, "BLOCK_N": 32, "BLOCK_D": depth, "num_warps": 4, "num_stages": 3}
 
 
 def branch_attention(
