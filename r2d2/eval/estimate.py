@@ -25,10 +25,11 @@ from r2d2.judges.registry import JudgeConfig, judge_identity, judges_of
 from r2d2.models.loading.load import pick_device
 from r2d2.models.loading.spec import ModelSpec
 from r2d2.progress import Task
-from r2d2.scoring.cost import LAUNCH_SECONDS, Speed
+from r2d2.scoring.cost import Speed
 
-# Assumed: a layer's launches in a plain pass, a core's memory bandwidth, and a server's pace.
-LAUNCHES_A_LAYER = 25
+# Measured on an H100: what Python needs to launch one layer of a plain pass.
+PASS_SECONDS_A_LAYER = 1.2e-3
+# Assumed: a core's memory bandwidth, and a server's pace.
 CPU_BYTES_A_SECOND = 10e9
 SERVED_SECONDS_A_TOKEN = 0.03
 # Assumed: the classifier's question without the reply that it is asked about.
@@ -211,7 +212,7 @@ def _seconds(spec: ModelSpec | None, work: Work) -> float:
     layers = spec.architecture.get_text_config().num_hidden_layers
     device = pick_device(spec.config.device).type
     if device == "cuda":
-        a_pass = layers * LAUNCHES_A_LAYER * LAUNCH_SECONDS
+        a_pass = layers * PASS_SECONDS_A_LAYER
     else:
         device, a_pass = "cpu", spec.weight_bytes / CPU_BYTES_A_SECOND
     return Speed(spec.parameters, layers, device).seconds(work.tokens) + work.steps * a_pass

@@ -1,4 +1,4 @@
-"""How long a GCG step should take, from operation counts. Estimates: none is a measurement."""
+"""How long a GCG step should take, from operation counts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,10 +7,8 @@ from r2d2.scoring.config import DEPTH, SHORTLIST, ScoringConfig
 
 # Operations a second that we assume are sustained: about half an A100's peak in bf16, and one core.
 RATES = {"cuda": 150e12, "cpu": 50e9}
-# Counted in a screened step: a layer's launches, and those that each case in the pass adds.
-LAUNCHES, LAUNCHES_A_CASE = 127, 33
-# Assumed: what Python needs for one launch.
-LAUNCH_SECONDS = 35e-6
+# Measured on an H100, where Python sets a screened step's pace: for a layer, and each case in it.
+STEP_SECONDS_A_LAYER, CASE_SECONDS_A_LAYER = 4.2e-3, 2.2e-3
 
 
 @dataclass(frozen=True)
@@ -50,7 +48,7 @@ class Speed:
         if self.device == "cpu" or not cases:
             return device
         # A GPU can finish small passes sooner than Python can launch them.
-        return max(device, self.layers * (LAUNCHES + LAUNCHES_A_CASE * len(cases)) * LAUNCH_SECONDS)
+        return max(device, self.layers * (STEP_SECONDS_A_LAYER + CASE_SECONDS_A_LAYER * len(cases)))
 
     def search_seconds(
         self, cases: Sequence[Lengths], config: ScoringConfig, width: int, steps: int
