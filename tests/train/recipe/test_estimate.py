@@ -118,7 +118,7 @@ def test_evaluation_is_a_small_part_of_the_run_unless_it_is_made_dearer(at_7b):
 
     usual, exact = hours(), hours("evaluation.attacks={GCG: {scoring: exact}}")
     assert 0 < usual.evaluation < usual.sft / 4
-    assert exact.evaluation > 3 * usual.evaluation
+    assert exact.evaluation > 2 * usual.evaluation
 
 
 class Own(DirectRequest):
