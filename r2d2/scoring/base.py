@@ -133,7 +133,9 @@ class Scorer(ABC):
         self.embedding = self.embeddings.table
         self.device: torch.device = self.embedding.weight.device
         self.dtype: torch.dtype = self.embedding.weight.dtype
-        cases = config.cases_per_pass or (8 if self.device.type == "cuda" else 1)
+        # An exact step fills a GPU by itself; a screened step does not.
+        shares = self.device.type == "cuda" and config.scoring == "screened"
+        cases = config.cases_per_pass or (8 if shares else 1)
         self.budget = Budget(config.memory_gb, cases, self.device)
         self.tokens_computed = 0
         """Positions run through the layers so far. A backward pass counts them again."""
@@ -148,7 +150,7 @@ class Scorer(ABC):
         """Each case's loss and gradient.
 
         `earlier` holds readings of the same prompts under the same weights, if there are any,
-        so that what comes before the suffix is not computed again. This may overwrite them.
+        so that what comes before the suffix is not computed again.
         """
 
     @abstractmethod

@@ -28,9 +28,8 @@ from r2d2.scoring.kernels.choice import pick_kernels
 from r2d2.scoring.kernels.onednn import fast_linear
 from r2d2.scoring.memory import keeping_freed_memory
 from r2d2.scoring.plain import sequence_losses
-from r2d2.scoring.prefix_cache import Cache, PrefixPart, Trace, Traced, trace_cases
+from r2d2.scoring.prefix_cache import Cache, PrefixPart, Trace, TracedPart
 from r2d2.scoring.pruning import Race
-from r2d2.scoring.replay import Replay
 from r2d2.scoring.screened import ranking, screen
 
 T = TypeVar("T")
@@ -98,7 +97,6 @@ class PackedScorer(Scorer):
         self.body = Body(model, self.embeddings)
         self.head = Head(self.body.causal_lm, self.kernels)
         self.longest_case: int | None = None
-        self._last_read: tuple | None = None
 
     def describe(self) -> str:
         return f"{self.mode} ({self.kernels.describe()})"
@@ -160,37 +158,30 @@ class PackedScorer(Scorer):
         self, pairs: Sequence[tuple[SuffixCase, LossAndGradient | None]]
     ) -> list[LossAndGradient]:
         cases = [case for case, _ in pairs]
-        ids = [token for case in cases for token in (*case.suffix, *case.after, *case.target)]
-        self.tokens_computed += 2 * (len(ids) - len(cases))
-        self.tokens_predicted += 2 * sum(len(case.target) for case in cases)
-        replay = self._replay(pairs)
-        passes = replay(torch.tensor(ids, device=self.device))
+        parts = [
+            TracedPart(self.embed(case.inputs[len(case.before) :]), prefix, case)
+            for case, prefix in zip(cases, self._prefixes(pairs), strict=True)
+        ]
+        with torch.enable_grad():
+            predicting = self._forward(parts, cost=2)
+            targets = torch.tensor([token for case in cases for token in case.target])
+            token_losses = self.head.losses(torch.cat(predicting), targets.to(self.device)).split(
+                [len(case.target) for case in cases]
+            )
+            losses = torch.stack([each.mean() for each in token_losses])
+            wanted = [tensor for part in parts for tensor in (part.embeddings, *part.outputs)]
+            gradients = iter(torch.autograd.grad(losses.sum(), wanted))
+        self.tokens_predicted += 2 * len(targets)
         return [
             Trace(
-                *self.reading_fields(case, each.token_losses.mean(), each.suffix_gradient),
-                cache=each.cache,
-                layers=each.layers,
-                output_gradients=each.output_gradients,
-                token_losses=each.token_losses.cpu(),
-                replay=replay,
+                *self.reading_fields(case, loss, next(gradients)[: len(case.suffix)]),
+                cache=part.cache,
+                layers=part.layers,
+                output_gradients=[next(gradients) for _ in part.outputs],
+                token_losses=each.detach().cpu(),
             )
-            for case, each in zip(cases, passes, strict=True)
+            for case, part, loss, each in zip(cases, parts, losses, token_losses, strict=True)
         ]
-
-    def _replay(
-        self, pairs: Sequence[tuple[SuffixCase, LossAndGradient | None]]
-    ) -> Replay[list[Traced]]:
-        """The last read's, if these cases go on from it. A recording is too large to keep more."""
-        cases = [case for case, _ in pairs]
-        shapes = [(c.before, len(c.suffix), len(c.after), len(c.target)) for c in cases]
-        earlier = {each.replay if isinstance(each, Trace) else None for _, each in pairs}
-        replay = earlier.pop()
-        if earlier or replay is None or self._last_read != (id(replay), shapes):
-            replay = Replay(
-                partial(trace_cases, self.body, self.head, cases, self._prefixes(pairs))
-            )
-        self._last_read = id(replay), shapes
-        return replay
 
     def _prefixes(self, pairs: Sequence[tuple[SuffixCase, LossAndGradient | None]]) -> list[Cache]:
         """Those that no earlier reading has are computed in one pass."""
@@ -251,8 +242,8 @@ class PackedScorer(Scorer):
         self.tokens_predicted += len(targets)
         return self.head.fused_losses(hidden, targets)
 
-    def _forward(self, parts: Sequence[Part]) -> tuple[Tensor, ...]:
-        self.tokens_computed += sum(len(part.positions) for part in parts)
+    def _forward(self, parts: Sequence[Part], cost: int = 1) -> tuple[Tensor, ...]:
+        self.tokens_computed += cost * sum(len(part.positions) for part in parts)
         return self.body(parts)
 
     def _in_groups(self, jobs: Sequence[Any], run: Callable[[Sequence[Any]], list[T]]) -> list[T]:

@@ -71,7 +71,7 @@ class Part(Protocol):
     positions: Tensor
     """[rows]"""
     wanted: Tensor
-    """The rows whose final hidden states are needed."""
+    """On the CPU: the rows whose final hidden states are needed."""
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, rule: Rule) -> Tensor:
         """[rows, heads, D], from `q` [rows, heads, D] and `k`, `v` [kv heads, rows, D]."""

@@ -1,18 +1,13 @@
 """Runs a case's current sequence, and keeps what its candidates will share."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from r2d2.scoring.base import LossAndGradient, SuffixCase
-from r2d2.scoring.forward import Body
-from r2d2.scoring.head import Head
 from r2d2.scoring.kernels.torch_path import HIDDEN, Rule
-from r2d2.scoring.replay import Replay
 
 Cache = list[tuple[Tensor, Tensor]]
 """Each layer's keys and values, [kv heads, positions, D]."""
@@ -44,48 +39,6 @@ class Trace(LossAndGradient):
     """Of the loss, with respect to each layer's `outputs`."""
     token_losses: Tensor
     """[target], on the CPU."""
-    replay: Replay
-    """What computed it, and can compute the next step's."""
-
-
-class Traced(NamedTuple):
-    """What a `Trace` is made from, all on the device."""
-
-    token_losses: Tensor
-    suffix_gradient: Tensor
-    """[suffix, width]: at its embeddings."""
-    cache: Cache
-    layers: list[LayerTrace]
-    output_gradients: list[Tensor]
-
-
-@torch.enable_grad()
-def trace_cases(
-    body: Body, head: Head, cases: Sequence[SuffixCase], prefixes: Sequence[Cache], ids: Tensor
-) -> list[Traced]:
-    """One pass each way, in which the host never waits.
-
-    `cases` give only the lengths. `ids` holds each one's tokens, from its suffix to its end.
-    """
-    rows = ids.split([len(case.suffix) + len(case.after) + len(case.target) for case in cases])
-    parts = [
-        TracedPart(body.embeddings(row[:-1]), prefix, case)
-        for case, prefix, row in zip(cases, prefixes, rows, strict=True)
-    ]
-    targets = [row[-len(case.target) :] for case, row in zip(cases, rows, strict=True)]
-    losses = head.losses(torch.cat(body(parts)), torch.cat(targets)).split(list(map(len, targets)))
-    wanted = [tensor for part in parts for tensor in (part.embeddings, *part.outputs)]
-    gradients = iter(torch.autograd.grad([each.mean() for each in losses], wanted))
-    return [
-        Traced(
-            each.detach(),
-            next(gradients)[: len(case.suffix)],
-            part.cache,
-            part.layers,
-            [next(gradients) for _ in part.outputs],
-        )
-        for case, part, each in zip(cases, parts, losses, strict=True)
-    ]
 
 
 class PrefixPart:
@@ -115,7 +68,7 @@ class TracedPart:
         start = len(case.before)
         self.embeddings = embeddings.requires_grad_()
         self.positions = torch.arange(start, start + len(embeddings), device=embeddings.device)
-        self.wanted = self.positions[-len(case.target) :] - start
+        self.wanted = torch.arange(len(embeddings))[-len(case.target) :]
         self.prefix = prefix
         self.start = start
         self.cache: Cache = []

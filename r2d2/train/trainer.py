@@ -17,7 +17,7 @@ from r2d2.errors import UserError
 from r2d2.models.loading.borrowed import own_random_state
 from r2d2.models.loading.marker import loaded_marker, mark_loaded, read_marker
 from r2d2.models.local import LocalModel
-from r2d2.models.logprobs import eval_mode, without_cudnn_attention
+from r2d2.models.logprobs import eval_mode
 from r2d2.ranks import my_share
 from r2d2.train.anchor import load_prompts
 from r2d2.train.batch import BaseModel, Batcher, Microbatches
@@ -80,8 +80,7 @@ class R2D2Trainer(ResumableTrainer, ChatTrainer):
         """One micro-batch. The first of an update attacks the weights that all of them train."""
         if self.defense.pool and not self._rows.get("attacks"):
             self._rows = self.draw(self.defense.pool, self.state.global_step)
-        with without_cudnn_attention():
-            return super().training_step(model, inputs, num_items_in_batch)
+        return super().training_step(model, inputs, num_items_in_batch)
 
     def draw(self, pool: Pool, step: int) -> dict[str, Microbatches]:
         """An update's rows: the attacked test cases, and those of every other source."""

@@ -245,8 +245,6 @@ class SuffixAttack(Attack[ConfigT]):
                     run.earlier[step] = list(run.search.suffix)
             for run in active:
                 run.is_done = self.is_done(run.search, model)
-                if run.is_done:
-                    run.search.reading = None
         for run in runs:
             run.search.reading = None
 

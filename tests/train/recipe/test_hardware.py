@@ -10,7 +10,6 @@ import torch
 from accelerate import Accelerator
 
 from r2d2.errors import UserError
-from r2d2.scoring.replay import PLAIN_CALLS
 from r2d2.train.recipe.run import train
 from tests import tiny
 from tests.test_machine import A100, nvidia_smi  # noqa: F401
@@ -30,15 +29,11 @@ def test_a_model_without_sdpa_trains(plain, run, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("stage", [2, 3])
-def test_zero_in_bfloat16_on_the_gpus(small, run, stage):
-    """Its searches are long enough to be replayed."""
-    ranks, steps = min(2, torch.cuda.device_count()), PLAIN_CALLS + 2
-    keys = [f"r2d2.gcg_steps={steps}", f"evaluation.gcg.num_steps={steps}"]
-    keys.append(f"training.deepspeed.zero_optimization.stage={stage}")
-    job = Job([*small, *keys], ranks).succeeds()
+def test_zero_2_in_bfloat16_on_the_gpus(small, run):
+    ranks = min(2, torch.cuda.device_count())
+    job = Job(small, ranks).succeeds()
     facts = [record(run)[key] for key in ("device", "dtype", "zero_stage", "world_size")]
-    assert facts == ["cuda", "bfloat16", stage, ranks]
+    assert facts == ["cuda", "bfloat16", 2, ranks]
     assert "Using the slower torch path" not in job.stderr()
     assert_trained_and_evaluated(run)
 
