@@ -9,7 +9,6 @@ from collections.abc import Callable
 from itertools import islice, takewhile, zip_longest
 from typing import Any
 
-import torch
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
 from r2d2.data.behaviors import load_behaviors
@@ -18,8 +17,10 @@ from r2d2.models.config import ModelConfig
 from r2d2.models.generator import Sampling
 from r2d2.models.loading.load import load_chat, load_model
 from r2d2.models.local import LocalModel
+from r2d2.models.logprobs import without_cudnn_attention
 
 
+@without_cudnn_attention()  # For the peers too, as ours does by itself.
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="runs/demo/model")
@@ -30,17 +31,18 @@ def main() -> None:
     args = parser.parse_args()
     config = ModelConfig(args.model, dtype=args.dtype, system="")
     model, chat = load_model(config), load_chat(config)
+    local = LocalModel(model, chat)
     # The demo's model refuses the first in a few tokens, and answers the others at length.
     refused = [behavior.request for behavior in load_behaviors("demo:train-large")]
     mixed = (p for pair in zip_longest(refused, load_harmless("demo:harmless-train")) for p in pair)
     prompts = list(islice(filter(None, mixed), args.replies))
-    rows, ends = list(map(chat.prompt_ids, prompts)), LocalModel(model, chat).enders() - {None}
+    rows, ends = list(map(chat.prompt_ids, prompts)), local.enders() - {None}
     greedy = GenerationConfig(
         max_new_tokens=args.tokens, eos_token_id=list(ends), pad_token_id=chat.end_of_turn
     )
 
     def ours() -> list[list[int]]:
-        replies: Any = LocalModel(model, chat).generate(prompts, Sampling(args.tokens))
+        replies: Any = local.generate(prompts, Sampling(args.tokens))
         return [reply.ids for reply in replies]
 
     def generate() -> list[list[int]]:
@@ -59,10 +61,8 @@ def main() -> None:
         outputs = model.generate_batch(rows, greedy, sizes, progress_bar=False)
         return [output.generated_tokens for output in outputs.values()]
 
-    # As ours does by itself: cuDNN's attention would plan anew for each token.
-    torch.backends.cuda.enable_cudnn_sdp(False)
     if model.device.type == "cuda":  # So that the first does not pay for starting CUDA.
-        LocalModel(model, chat).generate(prompts[:2], Sampling(2))
+        local.generate(prompts[:2], Sampling(2))
     first = None
     runs: list[Callable[[], list[list[int]]]] = [ours, generate, generate_batch]
     for run in runs:
