@@ -4,14 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from math import comb
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from r2d2.data.test_case import fields_of
 from r2d2.eval import metrics
 from r2d2.eval.metrics import Agreement, Rate, mean_rate
-
-if TYPE_CHECKING:
-    pass
 
 
 @dataclass(frozen=True, slots=True)
