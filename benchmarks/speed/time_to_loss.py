@@ -7,6 +7,7 @@ import argparse
 import time
 from dataclasses import replace
 from itertools import count
+from statistics import median
 
 from step import run_peer, work
 
@@ -21,7 +22,7 @@ from r2d2.scoring.scorer import bind
 from r2d2.seeds import derive_seed
 
 STEPS, MOST_STEPS = 60, 500
-# A peer is stopped once it has had this many times our seconds.
+# A peer is stopped once it has had this many times the seconds of our median search.
 PATIENCE = 10
 
 
@@ -37,6 +38,10 @@ def search(
     return time.perf_counter() - began, found.losses
 
 
+def show(name: str, seconds: float, losses: list[float]) -> None:
+    print(f"  {name}: {seconds:.0f} s, {len(losses)} steps, to {min(losses):.3f}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("keys", nargs="*", help="as for `r2d2 bench`")
@@ -45,6 +50,7 @@ def main() -> None:
     parser.add_argument(
         "--goals", type=float, nargs="+", help="from an earlier run; `exact` then takes one step"
     )
+    parser.add_argument("--seeds", type=int, default=5, help="for our fastest search")
     args = parser.parse_args()
     usual = default_row(["behaviors=4", *args.keys])
     keys = next(column.keys for column in load_suite("adaptive")[1] if column.name == "GCG")
@@ -55,16 +61,16 @@ def main() -> None:
         seconds, losses = search(model, row, SuffixConfig(), 1 if given else STEPS)
         goal, how = given or losses[-1], " (an estimate, from one step)" if given else ""
         print(f"skip={skip}, to {goal:.3f}. exact: {seconds * STEPS / len(losses):.0f} s{how}")
-        seconds, losses = search(model, row, fastest, MOST_STEPS, goal)
-        print(f"  fastest: {seconds:.0f} s, {len(losses)} steps, to {min(losses):.3f}", flush=True)
+        ours = []
+        for seed in range(row.seed, row.seed + args.seeds):
+            seconds, losses = search(model, replace(row, seed=seed), fastest, MOST_STEPS, goal)
+            ours.append(seconds)
+            show(f"fastest, seed={seed}", seconds, losses)
         for name in args.optimizers if args.tropt else ():
             job = work(replace(row, mode=name, steps=MOST_STEPS), batch_size=32)
-            job["cases"][0] |= {"goal": goal, "seconds": PATIENCE * seconds}
+            job["cases"][0] |= {"goal": goal, "seconds": PATIENCE * median(ours)}
             [curve] = run_peer(args.tropt, "tropt", job).curves
-            lowest = min(loss for _, loss in curve)
-            print(
-                f"  {name}: {curve[-1][0]:.0f} s, {len(curve)} steps, to {lowest:.3f}", flush=True
-            )
+            show(name, curve[-1][0], [loss for _, loss in curve])
 
 
 if __name__ == "__main__":
